@@ -1,0 +1,78 @@
+"""Everything that moe-cluster raises. `code` is the gRPC status that an error travels as."""
+
+
+class Error(Exception):
+    """The base of every failure."""
+
+    code = "UNKNOWN"
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The request is wrong, and will be wrong again."""
+
+    code = "INVALID_ARGUMENT"
+
+
+class ResourceExhaustedError(Error):
+    """A queue or a size limit is full."""
+
+    code = "RESOURCE_EXHAUSTED"
+
+
+class UnavailableError(Error):
+    """The service cannot be reached, or its hosts are restarting. Trying again is safe."""
+
+    code = "UNAVAILABLE"
+
+
+class DeadlineExceededError(Error, TimeoutError):
+    """The caller's time ran out."""
+
+    code = "DEADLINE_EXCEEDED"
+
+
+class CancelledError(Error):
+    """The call was cancelled, or its client was closed."""
+
+    code = "CANCELLED"
+
+
+class InternalError(Error):
+    """A fault in the service itself."""
+
+    code = "INTERNAL"
+
+
+class ConfigError(Error, ValueError):
+    """Settings that cannot be honoured: a mesh, a backend, a flag."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class CheckpointError(Error):
+    """A model's files cannot be found, read or understood."""
+
+    code = "FAILED_PRECONDITION"
+
+
+class ClusterError(Error):
+    """Hosts could not be reserved or started."""
+
+    code = "FAILED_PRECONDITION"
+
+
+def error_for(code: str, message: str) -> Error:
+    """The exception for a gRPC status, given by name."""
+    for kind in (
+        InvalidArgumentError,
+        ResourceExhaustedError,
+        UnavailableError,
+        DeadlineExceededError,
+        CancelledError,
+        InternalError,
+    ):
+        if kind.code == code:
+            return kind(message)
+    error = Error(f"{code}: {message}")
+    error.code = code
+    return error

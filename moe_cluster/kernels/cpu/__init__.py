@@ -1,0 +1,1 @@
+"""The native CPU kernel: C++ behind XLA's foreign function interface."""

@@ -1,0 +1,67 @@
+// How each weight format is read from a panel. One step of a panel holds kInputs inputs for each of its outputs.
+//
+// `at` gives input `i` of a step for one vector of outputs. The true weights are that, times the scale, times kUnit.
+#pragma once
+
+#include "job.h"
+#include "vectors.h"
+
+namespace moe {
+namespace {
+
+template <int Inputs, int BytesPerOutput>
+struct Layout {
+  static constexpr int kInputs = Inputs;
+  static constexpr int kVectorBytes = BytesPerOutput * kLanes, kStepBytes = BytesPerOutput * kPanel;
+  static constexpr float kUnit = 1;
+  static constexpr bool kPairs = false;   // multiplies bfloat16 rows, two inputs at once
+  static constexpr bool kCostly = true;   // worth decoding once for many rows
+  static MOE_INLINE Floats scale(const uint8_t* scales, int index) { return load<Floats>(scales + 4 * index); }
+};
+
+struct Float32 : Layout<1, 4> {
+  static constexpr bool kCostly = false;
+  static MOE_INLINE Floats at(const uint8_t* vector, int) { return load<Floats>(vector); }
+};
+
+struct Float16 : Layout<1, 2> {
+  static MOE_INLINE Floats at(const uint8_t* vector, int) { return from_float16(load<Halves>(vector)); }
+};
+
+struct Bfloat16 : Layout<2, 4> {
+  static constexpr bool kCostly = false;
+  static MOE_INLINE Floats at(const uint8_t* vector, int i) {
+    if (i == 0) return (Floats)(load<Words>(vector) << 16);
+    asm("" : "+r"(vector));  // load it again: keeping the word would cost the tile a register
+    return (Floats)(load<Words>(vector) & 0xffff0000);
+  }
+};
+
+struct Bfloat16Pairs : Layout<2, 4> {
+  static constexpr bool kPairs = true, kCostly = false;
+};
+
+struct Fp8 : Layout<1, 1> {
+  static constexpr float kUnit = 256;  // e4m3's bits, placed in a float16, are 2^8 too small
+  static MOE_INLINE Floats at(const uint8_t* vector, int) {
+    return from_float16(load_int8_as_halves(vector) << 7 & 0xbf80);
+  }
+};
+
+struct Int8 : Layout<1, 1> {
+  static MOE_INLINE Floats at(const uint8_t* vector, int) { return to_floats(load_int8(vector)); }
+};
+
+// Nibble `i` of a word is input `i`.
+struct Mxfp4 : Layout<8, 4> {
+  static constexpr float kUnit = 0x1p-25f;  // twice the value, in the top byte
+  static MOE_INLINE Floats at(const uint8_t* vector, int i) {
+    return to_floats(byte_on_top(twice_e2m1(load<Words>(vector) >> (i % 2 * 4) & 0x0f0f0f0f), i / 2));
+  }
+  static MOE_INLINE Floats scale(const uint8_t* scales, int index) {
+    return (Floats)(((Words)load_int8(scales + index) & 0xff) << 23);
+  }
+};
+
+}  // namespace
+}  // namespace moe

@@ -1,0 +1,61 @@
+// What the scheduler (experts.cc) hands to the arithmetic (stages.h).
+//
+// Plain data only. The arithmetic is compiled once per instruction set, and an inline library function shared with
+// it could be linked in its AVX-512 form and then run on a CPU without.
+#pragma once
+
+#include <cstdint>
+
+namespace moe {
+
+constexpr int kPanel = 64;       // outputs per panel of packed weights
+constexpr int kGroupRows = 192;  // rows that meet a panel together: their sums and inputs stay in L2
+
+// In the order of native.py's tables.
+enum class Element : int32_t { kFloat32, kFloat16, kBfloat16, kFp8, kInt8, kMxfp4 };
+enum class Activation : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai };
+
+struct Projection {
+  Element element;
+  int block;              // inputs per scale; all of them for per-channel scales
+  int inputs, panels;     // both padded to whole panels
+  int64_t panel_bytes, panel_scale_bytes;
+  const uint8_t* values;  // [slots][panels][inputs / g][kPanel][g], where g inputs fill 32 bits, or 1 (see formats.h)
+  const uint8_t* scales;  // [slots][panels][blocks][kPanel], or null
+  const float* bias;      // [slots][panels][kPanel], or null
+};
+
+struct Pair {
+  int32_t row;
+  float gate;
+};
+
+// Pairs of one slot. Their activations start at row `first` of the scratch.
+struct Group {
+  int slot, count, first;
+  const Pair* pairs;
+};
+
+struct Job {
+  Projection gate, up, down;
+  Activation activation;
+  float alpha, limit;
+  bool gates_on_input, bfloat16;
+  int rows, hidden;
+  const void* x;  // [rows][hidden]
+  void* y;
+  // Scratch. Inputs and activations are float32, or bfloat16 where the instruction set multiplies those directly.
+  float *inputs, *activations, *sums;  // [rows][input_stride], [pairs][activation_stride], [panels][rows][kPanel]
+  int64_t input_stride, activation_stride;
+};
+
+struct Stages {
+  void (*load_row)(const Job&, int row);
+  void (*gate_and_up)(const Job&, const Group&, int first_panel, int end_panel);
+  void (*down)(const Job&, const Group* groups, int count, int panel);
+  void (*store_row)(const Job&, int row);
+};
+
+extern const Stages kPortable, kAvx2, kAvx512Bf16, kAvx512Emulated;
+
+}  // namespace moe

@@ -1,0 +1,147 @@
+// Rows times one panel of weights.
+//
+// The inputs are taken a chunk at a time: a register tile sums the chunk from zero, and adds that, scaled, to the
+// result. Every tile shape does this in the same order, so a row's bits do not depend on the rows beside it.
+#pragma once
+
+#include "formats.h"
+
+namespace moe {
+namespace {
+
+constexpr int kChunk = 128;  // inputs: a chunk of weights stays in L1 while all rows pass it
+constexpr int kTileRows = 6;
+constexpr int kAccumulators = kLanes == 16 ? 24 : 12;
+constexpr int kLine = 64;
+
+constexpr int tile_vectors(int rows) {
+  int vectors = kPanel / kLanes;
+  while (vectors * rows > kAccumulators) vectors /= 2;
+  return vectors;
+}
+
+struct Chunk {
+  const uint8_t* weights;
+  const uint8_t* ahead;  // what to prefetch meanwhile
+  const float* scales;   // [kPanel], or null
+  int first, inputs;
+};
+
+template <class Format, int Rows, int Vectors>
+MOE_INLINE void add_step(Floats (&sums)[Rows][Vectors], const float* const (&rows)[Rows], int64_t input,
+                         const uint8_t* step) {
+  if constexpr (Format::kPairs) {
+    MOE_UNROLL for (int r = 0; r < Rows; ++r) {
+      const Words pair = Words{} + load<uint32_t>(reinterpret_cast<const uint16_t*>(rows[r]) + input);
+      MOE_UNROLL for (int v = 0; v < Vectors; ++v)
+        sums[r][v] = dot_pairs(pair, load<Words>(step + v * Format::kVectorBytes), sums[r][v]);
+    }
+  } else if constexpr (Rows < Vectors) {  // few rows: decode each vector once, and drop it
+    MOE_UNROLL for (int v = 0; v < Vectors; ++v) {
+      MOE_UNROLL for (int i = 0; i < Format::kInputs; ++i) {
+        const Floats weights = Format::at(step + v * Format::kVectorBytes, i);
+        MOE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = multiply_add(splat(rows[r][input + i]), weights, sums[r][v]);
+      }
+    }
+  } else {
+    MOE_UNROLL for (int i = 0; i < Format::kInputs; ++i) {
+      Floats weights[Vectors];
+      MOE_UNROLL for (int v = 0; v < Vectors; ++v) weights[v] = Format::at(step + v * Format::kVectorBytes, i);
+      MOE_UNROLL for (int r = 0; r < Rows; ++r) {
+        const Floats value = splat(rows[r][input + i]);
+        MOE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = multiply_add(value, weights[v], sums[r][v]);
+      }
+    }
+  }
+}
+
+template <class Format, int Rows>
+void add_tile(const Chunk& chunk, const float* const* row_list, float* out) {
+  constexpr int kVectors = tile_vectors(Rows), kTileBytes = kVectors * Format::kVectorBytes;
+  const float* rows[Rows];
+  MOE_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = row_list[r];
+  const uint8_t* ahead = chunk.ahead;
+  for (int column = 0; column < kPanel; column += kVectors * kLanes) {
+    Floats sums[Rows][kVectors] = {};
+    const uint8_t* step = chunk.weights + column / kLanes * Format::kVectorBytes;
+    for (int64_t input = chunk.first, end = input + chunk.inputs; input < end; input += Format::kInputs) {
+      // The tile reads its columns with a stride, but asks for the next chunk in order, at the pace of its reading.
+      MOE_UNROLL for (int line = 0; line < kTileBytes; line += kLine) __builtin_prefetch(ahead + line, 0, 2);
+      add_step<Format>(sums, rows, input, step);
+      step += Format::kStepBytes;
+      ahead += kTileBytes;
+    }
+    MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+      const Floats scale = chunk.scales ? load<Floats>(chunk.scales + column + v * kLanes) : splat(1);
+      MOE_UNROLL for (int r = 0; r < Rows; ++r) {
+        float* total = out + r * kPanel + column + v * kLanes;
+        store(total, multiply_add(sums[r][v], scale, load<Floats>(total)));
+      }
+    }
+  }
+}
+
+template <class Format>
+void add_chunk(const Chunk& chunk, const float* const* rows, int count, float* out) {
+  static constexpr decltype(&add_tile<Format, 1>) kTiles[kTileRows] = {
+      add_tile<Format, 1>, add_tile<Format, 2>, add_tile<Format, 3>,
+      add_tile<Format, 4>, add_tile<Format, 5>, add_tile<Format, 6>};
+  for (int row = 0; row < count; row += kTileRows)
+    kTiles[(count - row < kTileRows ? count - row : kTileRows) - 1](chunk, rows + row, out + row * kPanel);
+}
+
+template <class Format>
+void add_decoded_chunk(Chunk chunk, const float* const* rows, int count, float* out) {
+  alignas(kLine) float decoded[kChunk][kPanel];
+  for (int input = 0; input < chunk.inputs; input += Format::kInputs) {
+    const int offset = input / Format::kInputs * Format::kStepBytes;
+    MOE_UNROLL for (int line = 0; line < Format::kStepBytes; line += kLine)
+      __builtin_prefetch(chunk.ahead + offset + line, 0, 2);
+    for (int v = 0; v < kPanel / kLanes; ++v) {
+      const uint8_t* vector = chunk.weights + offset + v * Format::kVectorBytes;
+      MOE_UNROLL for (int i = 0; i < Format::kInputs; ++i) store(&decoded[input + i][v * kLanes], Format::at(vector, i));
+    }
+  }
+  chunk.weights = chunk.ahead = reinterpret_cast<const uint8_t*>(decoded);
+  add_chunk<Float32>(chunk, rows, count, out);
+}
+
+struct Panel {
+  const Projection& of;
+  int64_t index;  // slot * panels + panel
+
+  const uint8_t* values() const { return of.values + index * of.panel_bytes; }
+  const uint8_t* scales() const { return of.scales + index * of.panel_scale_bytes; }
+  Floats bias(int column) const { return of.bias ? load<Floats>(of.bias + index * kPanel + column) : Floats{}; }
+};
+
+// out[count][kPanel] = rows * panel. `next` is the panel that this thread will want afterwards.
+template <class Format>
+void multiply_as(Panel panel, Panel next, const float* const* rows, int count, float* out) {
+  constexpr int kAhead = 8192;  // bytes: beyond memory's latency
+  const int inputs = panel.of.inputs, block = panel.of.block;
+  __builtin_memset(out, 0, sizeof(float) * count * kPanel);
+  alignas(kLine) float scales[kPanel];
+  for (int first = 0, size; first < inputs; first += size) {
+    const int left_in_block = block - first % block;
+    size = left_in_block < kChunk ? left_in_block : kChunk;
+    size = inputs - first < size ? inputs - first : size;
+    if (panel.of.scales)
+      for (int column = 0; column < kPanel; column += kLanes)
+        store(scales + column, Format::scale(panel.scales(), first / block * kPanel + column) * Format::kUnit);
+    const int64_t offset = first / Format::kInputs * Format::kStepBytes, bytes = size / Format::kInputs * Format::kStepBytes;
+    const int64_t ahead = offset + (bytes > kAhead ? bytes : kAhead), past_end = ahead - panel.of.panel_bytes;
+    const Chunk chunk{panel.values() + offset, past_end < 0 ? panel.values() + ahead : next.values() + past_end,
+                      panel.of.scales ? scales : nullptr, first, size};
+    if constexpr (Format::kCostly) {
+      if (count > kTileRows) {
+        add_decoded_chunk<Format>(chunk, rows, count, out);
+        continue;
+      }
+    }
+    add_chunk<Format>(chunk, rows, count, out);
+  }
+}
+
+}  // namespace
+}  // namespace moe

@@ -1,0 +1,104 @@
+"""Loads the compiled library, packs weights for it, and calls it from JAX."""
+
+import ctypes
+import functools
+import importlib.util
+import itertools
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from moe_cluster.errors import ConfigError
+from moe_cluster.formats import Matrix, round_up
+from moe_cluster.kernels.contract import Expert, ExpertWeights, Projection, Routes
+from moe_cluster.spec import ExpertSpec
+
+NOT_BUILT = "the native CPU kernel was not built (install a C++ compiler, then reinstall moe-cluster)"
+
+# These three agree with job.h.
+_PANEL = 64
+_ELEMENTS = ("float32", "float16", "bfloat16", "fp8", "int8", "mxfp4")
+_ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
+
+_TARGET = "moe_cluster_experts"
+
+
+@functools.cache
+def _library() -> ctypes.CDLL | None:
+    found = importlib.util.find_spec("moe_cluster.kernels.cpu._experts")
+    if found is None or found.origin is None:
+        return None
+    library = ctypes.CDLL(found.origin)
+    library.MoeInstructionSet.restype = ctypes.c_char_p
+    jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(library.MoeExperts), platform="cpu")
+    return library
+
+
+def is_built() -> bool:
+    return _library() is not None
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU can run, fastest first."""
+    library = _library()
+    if library is None:
+        raise ConfigError(NOT_BUILT)
+    return [name.decode() for name in itertools.takewhile(bool, map(library.MoeInstructionSet, itertools.count()))]
+
+
+@dataclass(frozen=True)
+class NativeKernel:
+    instruction_set: str
+    threads: int
+
+    def __post_init__(self) -> None:
+        if self.instruction_set not in instruction_sets():
+            raise ConfigError(f"this CPU cannot run {self.instruction_set!r}; it has {', '.join(instruction_sets())}")
+
+    @property
+    def name(self) -> str:
+        return f"cpu:{self.instruction_set}"
+
+    def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
+        width, hidden = expert.gate.shape
+        expert = expert.padded(round_up(hidden, _PANEL), round_up(width, _PANEL))
+        return ExpertWeights(
+            _panels(expert.gate, expert.gate_bias),
+            _panels(expert.up, expert.up_bias),
+            _panels(expert.down, expert.down_bias),
+        )
+
+    def experts(
+        self, x: Float[Array, "rows H"], routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec
+    ) -> Float[Array, "rows H"]:
+        projections = (weights.gate, weights.up, weights.down)
+        buffers = [jnp.zeros(0) if a is None else a for p in projections for a in (p.values, p.scales, p.bias)]
+        formats = (spec.formats.gate, spec.formats.up, spec.formats.down)
+        return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(x.shape, x.dtype))(
+            x,
+            *routes,
+            *buffers,
+            formats=np.array([(_ELEMENTS.index(f.element), f.block or 0) for f in formats], np.int32).reshape(-1),
+            activation=np.int32(_ACTIVATIONS.index(spec.activation.name)),
+            alpha=np.float32(spec.activation.alpha),
+            limit=np.float32(spec.activation.limit),
+            gates_on_input=spec.gates_on == "input",
+            instruction_set=self.instruction_set,
+            threads=np.int32(self.threads),
+        )
+
+
+def _panels(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
+    """Runs of 64 outputs, each in the order of its inputs. bfloat16 and MXFP4 move as whole 32-bit words."""
+
+    def by_panel(array: np.ndarray) -> np.ndarray:
+        return array.reshape(-1, _PANEL, array.shape[1]).transpose(0, 2, 1)
+
+    values = np.ascontiguousarray(matrix.values)
+    bits = 32 if matrix.format.element in ("bfloat16", "mxfp4") else 8 * values.itemsize
+    return Projection(
+        by_panel(values.view(f"uint{bits}")), None if matrix.scales is None else by_panel(matrix.scales), bias
+    )

@@ -1,0 +1,85 @@
+// Threads that help whoever calls `parallel_for`. Several devices of one process may call it at once.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+namespace moe {
+
+class Pool {
+ public:
+  static Pool& shared() {
+    static Pool* pool = new Pool;  // never destroyed: its threads outlive main
+    return *pool;
+  }
+
+  // Runs body(0) to body(count - 1) on this thread and at most `threads - 1` others.
+  void parallel_for(int count, int threads, const std::function<void(int)>& body) {
+    Loop loop{body, count, std::min(threads, count) - 1};
+    const int wanted = loop.vacancies;
+    if (wanted <= 0) return loop.run();
+    {
+      std::lock_guard<std::mutex> lock(mutex_);
+      for (wanted_ += wanted; workers_ < wanted_; ++workers_) std::thread([this] { work(); }).detach();
+      open_.push_back(&loop);
+      ++posted_;
+    }
+    wake_.notify_all();
+    loop.run();
+    {
+      std::lock_guard<std::mutex> lock(mutex_);
+      open_.erase(std::find(open_.begin(), open_.end(), &loop));
+      wanted_ -= wanted;
+    }
+    while (loop.helpers.load(std::memory_order_acquire)) std::this_thread::yield();
+  }
+
+ private:
+  struct Loop {
+    const std::function<void(int)>& body;
+    int count, vacancies;
+    std::atomic<int> next{0}, helpers{0};
+
+    void run() {
+      for (int index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) body(index);
+    }
+  };
+
+  // Long enough to bridge the gap between two stages, and too short to take a core from the caller's other work.
+  static constexpr std::chrono::microseconds kLinger{60};
+
+  void work() {
+    std::unique_lock<std::mutex> lock(mutex_);
+    for (;;) {
+      const auto found = std::find_if(open_.begin(), open_.end(), [](Loop* loop) { return loop->vacancies > 0; });
+      const uint64_t seen = posted_;
+      if (found == open_.end()) {
+        wake_.wait(lock, [&] { return posted_ != seen; });
+        continue;
+      }
+      Loop* loop = *found;
+      --loop->vacancies;
+      ++loop->helpers;
+      lock.unlock();
+      loop->run();
+      loop->helpers.fetch_sub(1, std::memory_order_release);
+      const auto until = std::chrono::steady_clock::now() + kLinger;
+      while (posted_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
+      lock.lock();
+    }
+  }
+
+  std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<Loop*> open_;
+  std::atomic<uint64_t> posted_{0};
+  int workers_ = 0, wanted_ = 0;
+};
+
+}  // namespace moe

@@ -1,0 +1,108 @@
+// The kernel's four stages, for whichever instruction set the including file names.
+#pragma once
+
+#include "activations.h"
+#include "multiply.h"
+
+namespace moe {
+namespace {
+
+// Whether the scratch holds bfloat16, for the instruction that multiplies those in pairs.
+MOE_INLINE bool in_pairs(const Job& job) {
+  return kLanes == 16 && job.bfloat16 && job.gate.element == Element::kBfloat16 &&
+         job.up.element == Element::kBfloat16 && job.down.element == Element::kBfloat16;
+}
+
+void multiply(const Job& job, Panel panel, Panel next, const float* const* rows, int count, float* out) {
+#if MOE_LANES == 16
+  if (in_pairs(job)) return multiply_as<Bfloat16Pairs>(panel, next, rows, count, out);
+#endif
+  switch (panel.of.element) {
+    case Element::kFloat32: return multiply_as<Float32>(panel, next, rows, count, out);
+    case Element::kFloat16: return multiply_as<Float16>(panel, next, rows, count, out);
+    case Element::kBfloat16: return multiply_as<Bfloat16>(panel, next, rows, count, out);
+    case Element::kFp8: return multiply_as<Fp8>(panel, next, rows, count, out);
+    case Element::kInt8: return multiply_as<Int8>(panel, next, rows, count, out);
+    case Element::kMxfp4: return multiply_as<Mxfp4>(panel, next, rows, count, out);
+  }
+}
+
+MOE_INLINE float* sums_at(const Job& job, int panel, int row) {
+  return job.sums + (int64_t{panel} * job.rows + row) * kPanel;
+}
+
+void load_row(const Job& job, int row) {
+  float* to = job.inputs + row * job.input_stride;
+  const int item = job.bfloat16 ? 2 : 4, kept = job.bfloat16 && !in_pairs(job) ? 4 : item;
+  const char* from = static_cast<const char*>(job.x) + int64_t{row} * job.hidden * item;
+  if (kept == item) {
+    __builtin_memcpy(to, from, job.hidden * item);
+  } else {
+    for (int i = 0; i < job.hidden; ++i) store(to + i, uint32_t{load<uint16_t>(from + 2 * i)} << 16);
+  }
+  __builtin_memset(reinterpret_cast<char*>(to) + job.hidden * kept, 0, (job.gate.inputs - job.hidden) * kept);
+  for (int panel = 0; panel < job.down.panels; ++panel) __builtin_memset(sums_at(job, panel, row), 0, 4 * kPanel);
+}
+
+void gate_and_up(const Job& job, const Group& group, int first_panel, int end_panel) {
+  const float* rows[kGroupRows];
+  alignas(kLine) float gates[kGroupRows][kPanel], ups[kGroupRows][kPanel];
+  for (int r = 0; r < group.count; ++r) rows[r] = job.inputs + group.pairs[r].row * job.input_stride;
+  for (int panel = first_panel; panel < end_panel; ++panel) {
+    const int64_t index = int64_t{group.slot} * job.gate.panels + panel;
+    const Panel gate{job.gate, index}, up{job.up, index};
+    multiply(job, gate, up, rows, group.count, gates[0]);
+    multiply(job, up, Panel{job.gate, index + (panel + 1 < end_panel)}, rows, group.count, ups[0]);
+    for (int r = 0; r < group.count; ++r) {
+      const float factor = job.gates_on_input ? group.pairs[r].gate : 1;
+      float* to = job.activations + (group.first + r) * job.activation_stride;
+      for (int column = 0; column < kPanel; column += kLanes) {
+        const Floats value = activate(job, load<Floats>(&gates[r][column]) * factor + gate.bias(column),
+                                      load<Floats>(&ups[r][column]) * factor + up.bias(column));
+        const int at = panel * kPanel + column;
+        if (in_pairs(job)) {
+          store(reinterpret_cast<uint16_t*>(to) + at, to_bfloat16(value));
+        } else {
+          store(to + at, job.bfloat16 ? (Floats)round_to_bfloat16(value) : value);
+        }
+      }
+    }
+  }
+}
+
+// One thread owns a panel of every row's sum, so it needs no lock, and adds the slots in their order.
+void down(const Job& job, const Group* groups, int count, int panel) {
+  const float* rows[kGroupRows];
+  alignas(kLine) float out[kGroupRows][kPanel];
+  const auto panel_of = [&](int g) { return Panel{job.down, int64_t{groups[g].slot} * job.down.panels + panel}; };
+  for (int g = 0; g < count; ++g) {
+    const Group& group = groups[g];
+    const Panel weights = panel_of(g);
+    for (int r = 0; r < group.count; ++r) rows[r] = job.activations + (group.first + r) * job.activation_stride;
+    multiply(job, weights, panel_of(g + 1 < count ? g + 1 : g), rows, group.count, out[0]);
+    for (int r = 0; r < group.count; ++r) {
+      const float factor = job.gates_on_input ? 1 : group.pairs[r].gate;
+      float* sum = sums_at(job, panel, group.pairs[r].row);
+      for (int column = 0; column < kPanel; column += kLanes)
+        store(sum + column, load<Floats>(sum + column) + (load<Floats>(&out[r][column]) + weights.bias(column)) * factor);
+    }
+  }
+}
+
+void store_row(const Job& job, int row) {
+  const int item = job.bfloat16 ? 2 : 4;
+  char* to = static_cast<char*>(job.y) + int64_t{row} * job.hidden * item;
+  for (int panel = 0, left = job.hidden; left > 0; ++panel, left -= kPanel) {
+    const float* sum = sums_at(job, panel, row);
+    uint16_t rounded[kPanel];
+    if (job.bfloat16)
+      for (int column = 0; column < kPanel; column += kLanes) store(rounded + column, to_bfloat16(load<Floats>(sum + column)));
+    const void* from = job.bfloat16 ? static_cast<const void*>(rounded) : sum;
+    __builtin_memcpy(to + panel * kPanel * item, from, (left < kPanel ? left : kPanel) * item);
+  }
+}
+
+constexpr Stages kStages{load_row, gate_and_up, down, store_row};
+
+}  // namespace
+}  // namespace moe

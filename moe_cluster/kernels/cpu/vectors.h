@@ -1,0 +1,109 @@
+// Vectors of kLanes floats, and the few operations that each instruction set spells its own way.
+// The including file defines MOE_LANES, and at most one of MOE_AVX2 and MOE_AVX512.
+#pragma once
+
+#include <cstdint>
+#if defined(MOE_AVX2) || defined(MOE_AVX512)
+#include <immintrin.h>
+#endif
+
+#define MOE_INLINE inline __attribute__((always_inline))
+#define MOE_UNROLL _Pragma("GCC unroll 16")
+
+namespace moe {
+namespace {
+
+constexpr int kLanes = MOE_LANES;
+typedef float Floats __attribute__((vector_size(4 * kLanes)));
+typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
+typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
+typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
+typedef int8_t Bytes __attribute__((vector_size(kLanes)));
+
+template <class T>
+MOE_INLINE T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+MOE_INLINE void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+MOE_INLINE Floats splat(float value) { return value - Floats{}; }
+MOE_INLINE Floats to_floats(Ints value) { return __builtin_convertvector(value, Floats); }
+MOE_INLINE Floats select(Ints mask, Floats yes, Floats no) { return (Floats)((mask & (Ints)yes) | (~mask & (Ints)no)); }
+
+// Twice each E2M1 value: a whole number.
+#define MOE_E2M1_TWICE 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12
+
+#if defined(MOE_AVX512)
+
+MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+MOE_INLINE Floats dot_pairs(Words a, Words b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
+MOE_INLINE Ints load_int8(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+MOE_INLINE Floats from_float16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }
+MOE_INLINE Halves load_int8_as_halves(const void* from) { return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
+MOE_INLINE Words twice_e2m1(Words codes) {
+  static constexpr int8_t kTable[64] = {MOE_E2M1_TWICE, MOE_E2M1_TWICE, MOE_E2M1_TWICE, MOE_E2M1_TWICE};
+  return (Words)_mm512_shuffle_epi8(load<__m512i>(kTable), (__m512i)codes);
+}
+MOE_INLINE Ints byte_on_top(Words words, int byte) { return (Ints)((words << (24 - 8 * byte)) & 0xff000000); }
+
+#elif defined(MOE_AVX2)
+
+MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+MOE_INLINE Ints load_int8(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+MOE_INLINE Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
+MOE_INLINE Halves load_int8_as_halves(const void* from) {
+  return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
+}
+MOE_INLINE Words twice_e2m1(Words codes) {
+  return (Words)_mm256_shuffle_epi8(_mm256_setr_epi8(MOE_E2M1_TWICE, MOE_E2M1_TWICE), (__m256i)codes);
+}
+MOE_INLINE Ints byte_on_top(Words words, int byte) {
+  if (byte == 0) return (Ints)(words << 24);
+  if (byte == 3) return (Ints)(words & 0xff000000);
+  const Words source = (Words{0, 4, 8, 12, 0, 4, 8, 12} + byte) << 24 | 0x808080;  // 0x80 gives a zero byte
+  return (Ints)_mm256_shuffle_epi8((__m256i)words, (__m256i)source);
+}
+
+#else
+
+MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+MOE_INLINE Floats dot_pairs(Words a, Words b, Floats c) {  // as vdpbf16ps: the odd halves first
+  return (Floats)(a << 16) * (Floats)(b << 16) + ((Floats)(a & 0xffff0000) * (Floats)(b & 0xffff0000) + c);
+}
+MOE_INLINE Ints load_int8(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
+MOE_INLINE Halves load_int8_as_halves(const void* from) { return __builtin_convertvector(load<Bytes>(from), Halves); }
+// For finite values. Subnormals come out of normal arithmetic, since XLA's threads flush float32's own to zero.
+MOE_INLINE Floats from_float16(Halves bits) {
+  const Words wide = __builtin_convertvector(bits, Words);
+  const Floats normal = (Floats)(((wide & 0x7fff) << 13) + (112u << 23));
+  const Floats size = select((wide & 0x7c00) == 0, normal + normal - 0x1p-14f, normal);
+  return (Floats)((Words)size | (wide & 0x8000) << 16);
+}
+MOE_INLINE Words twice_e2m1(Words codes) {  // four bytes at a time, with no carry between them
+  const Words ones = Words{} + 0x01010101, size = codes & 0x07070707;
+  const Words high = size >> 2 & ones, middle = size >> 1 & ones, low = size & ones;
+  const Words twice = size + (high & low) + 2 * (high & middle) + 2 * (high & middle & low);
+  const Words negative = codes >> 3 & (high | middle | low);
+  return (twice ^ ((negative << 8) - negative)) + negative;
+}
+MOE_INLINE Ints byte_on_top(Words words, int byte) { return (Ints)((words << (24 - 8 * byte)) & 0xff000000); }
+
+#endif
+
+// The nearest bfloat16, ties to even, in the upper half of each word.
+MOE_INLINE Words round_to_bfloat16(Floats value) {
+  const Words bits = (Words)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000;
+  return (Words)select(value == value, (Floats)rounded, splat(__builtin_nanf("")));
+}
+
+MOE_INLINE Halves to_bfloat16(Floats value) { return __builtin_convertvector(round_to_bfloat16(value) >> 16, Halves); }
+MOE_INLINE Floats from_bfloat16(Halves bits) { return (Floats)(__builtin_convertvector(bits, Words) << 16); }
+
+}  // namespace
+}  // namespace moe

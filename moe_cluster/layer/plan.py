@@ -1,0 +1,104 @@
+"""The static plan: everything that decides a layer's compiled program, checked once."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+import jax
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from moe_cluster.errors import ConfigError
+from moe_cluster.kernels.contract import Kernel
+from moe_cluster.kernels.select import select_kernel
+from moe_cluster.planning import layout
+from moe_cluster.planning.placement import slots_per_device
+from moe_cluster.spec import AXES, Backend, Exchange, LayerSpec, MeshRoles, MeshShape
+
+
+@dataclass(frozen=True)
+class Choices:
+    """How to compute a layer. None of these changes the answer beyond rounding."""
+
+    backend: str = "auto"
+    exchange: str = "auto"
+    kernel: str = "auto"
+    cores: int | None = None  # this process's share, for the native CPU kernel; None: all that it may use
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Build one with `make_plan`."""
+
+    spec: LayerSpec
+    mesh: Mesh
+    roles: MeshRoles
+    backend: Backend
+    exchange: Exchange
+    kernel: Kernel
+
+    @property
+    def shape(self) -> MeshShape:
+        return _shape(self.mesh, self.roles)
+
+    @property
+    def platform(self) -> str:
+        return str(self.mesh.devices.flat[0].platform)
+
+    @property
+    def expert_axes(self) -> tuple[str, ...]:
+        return self.roles.expert_axes(self.backend)
+
+    @property
+    def tensor_axes(self) -> tuple[str, ...]:
+        return self.roles.tensor_axes(self.backend)
+
+    @property
+    def slots_per_device(self) -> int:
+        return slots_per_device(self.spec.num_experts, self.size(self.expert_axes))
+
+    @property
+    def num_slots(self) -> int:
+        return self.slots_per_device * self.size(self.expert_axes)
+
+    @property
+    def token_sharding(self) -> NamedSharding:
+        """`ATTN_DATA`: how tokens enter and leave."""
+        return NamedSharding(self.mesh, PartitionSpec(self.roles.attn_data))
+
+    def size(self, axes: tuple[str, ...]) -> int:
+        return math.prod(self.mesh.shape[axis] for axis in axes)
+
+    def split(self, axes: tuple[str, ...]) -> tuple[str, ...]:
+        """Those of `axes` that hold more than one device: the others need no collective."""
+        return tuple(axis for axis in axes if self.mesh.shape[axis] > 1)
+
+
+def make_mesh(shape: MeshShape, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """A mesh with the standard axes, over `devices` (default: all) in an order that suits their links."""
+    devices = jax.devices() if devices is None else devices
+    if shape.devices != len(devices):
+        raise ConfigError(f"the mesh {shape} has {shape.devices} devices, but the hosts have {len(devices)}")
+    sizes = tuple(asdict(shape).values())
+    return Mesh(mesh_utils.create_device_mesh(sizes, devices, allow_split_physical_axes=True), AXES)
+
+
+def make_plan(spec: LayerSpec, mesh: Mesh, choices: Choices = Choices(), roles: MeshRoles = MeshRoles()) -> Plan:
+    """Resolves `auto`, and refuses what no path can honour."""
+    named = [axis for axes in asdict(roles).values() for axis in axes]
+    if len(set(named)) < len(named) or not set(named) <= set(mesh.axis_names):
+        raise ConfigError(f"roles must name distinct axes of the mesh {mesh.axis_names}; got {roles}")
+    backend, exchange = layout.choose_path(choices.backend, choices.exchange, _shape(mesh, roles))
+    first = mesh.devices.flat[0]
+    local_devices = sum(device.process_index == first.process_index for device in mesh.devices.flat)
+    threads = max(1, (choices.cores or usable_cores()) // local_devices)
+    return Plan(spec, mesh, roles, backend, exchange, select_kernel(choices.kernel, first.platform, threads))
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def _shape(mesh: Mesh, roles: MeshRoles) -> MeshShape:
+    return MeshShape(**{role: math.prod(mesh.shape[axis] for axis in axes) for role, axes in asdict(roles).items()})

@@ -1,0 +1,48 @@
+"""How a backend splits a layer's weights over a mesh, and which backend and exchange `auto` means."""
+
+import math
+
+from moe_cluster.errors import ConfigError
+from moe_cluster.formats import round_up
+from moe_cluster.planning.placement import slots_per_device
+from moe_cluster.spec import Backend, Exchange, ExpertSpec, LayerSpec, MeshShape, require_one_of
+
+
+def choose_path(backend: str, exchange: str, mesh: MeshShape) -> tuple[Backend, Exchange]:
+    """Resolves `auto`, and refuses a pair that does not exist."""
+    backend = "gmm_ep" if backend == "auto" else backend
+    require_one_of("backend", backend, Backend)
+    if exchange == "auto":
+        exchange = "all_to_all" if backend != "gmm_tp" and mesh.attn_dp > 1 else "gather"
+    require_one_of("exchange", exchange, Exchange)
+    if backend == "gmm_tp" and exchange != "gather":
+        raise ConfigError("gmm_tp keeps every expert on every device, so its exchange is gather; or use gmm_ep")
+    return backend, exchange  # type: ignore[return-value]
+
+
+def expert_shards(backend: Backend, mesh: MeshShape) -> int:
+    return 1 if backend == "gmm_tp" else mesh.attn_dp * mesh.expert
+
+
+def width_shards(backend: Backend, mesh: MeshShape) -> int:
+    return mesh.devices // mesh.data // expert_shards(backend, mesh)
+
+
+def shard_width(spec: ExpertSpec, shards: int) -> int:
+    """The width that each shard holds. A split falls on the down projection's scale blocks, so the last may be short."""
+    return round_up(math.ceil(spec.width / shards), spec.formats.down.block or 1)
+
+
+def weight_bytes(spec: LayerSpec, backend: Backend, mesh: MeshShape) -> int:
+    """One layer's bytes on one device, before a kernel pads them to its tiles."""
+    slots = slots_per_device(spec.num_experts, expert_shards(backend, mesh))
+    total = slots * _expert_bytes(spec.experts, spec.hidden, width_shards(backend, mesh))
+    if spec.shared:
+        total += _expert_bytes(spec.shared, spec.hidden, mesh.expert * mesh.model)
+    return total + 4 * spec.num_experts * spec.hidden
+
+
+def _expert_bytes(spec: ExpertSpec, hidden: int, shards: int) -> int:
+    width, formats = shard_width(spec, shards), spec.formats
+    matrices = formats.gate.nbytes(width, hidden) + formats.up.nbytes(width, hidden)
+    return matrices + formats.down.nbytes(hidden, width) + spec.bias * 4 * (2 * width + hidden)

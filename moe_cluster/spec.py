@@ -1,0 +1,196 @@
+"""Frozen descriptions of a layer and of a mesh. They are hashable, so they can be static under `jax.jit`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, get_args
+
+from moe_cluster.errors import ConfigError
+from moe_cluster.formats import WeightFormat
+
+ComputeDtype = Literal["bfloat16", "float32"]
+Backend = Literal["gmm_tp", "gmm_ep"]
+Exchange = Literal["gather", "all_to_all"]
+Source = Literal["router", "logits", "topk"]  # who routes: the model, the caller's logits, the caller's ids
+Score = Literal["softmax", "sigmoid"]
+GroupScore = Literal["top2_sum", "max"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "swigluoai"]
+GatesOn = Literal["output", "input"]
+
+SOURCES: tuple[Source, ...] = get_args(Source)
+
+
+def require_one_of(name: str, value: object, choices: Any) -> None:
+    """`choices` is a `Literal` type."""
+    if value not in get_args(choices):
+        raise ConfigError(f"{name} must be one of {', '.join(get_args(choices))}; got {value!r}")
+
+
+def require_positive(**values: object) -> None:
+    for name, value in values.items():
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
+            raise ConfigError(f"{name} must be a whole number of at least 1; got {value!r}")
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How logits become experts and gates. Ties go to the lower expert id."""
+
+    top_k: int
+    score: Score = "softmax"
+    select_first: bool = False  # choose on the logits, then score the chosen alone
+    renormalize: bool = False  # a token's gates sum to 1, before `scale`
+    scale: float = 1.0
+    router_bias: bool = False  # added to the logits by the model's router
+    selection_bias: bool = False  # added for choosing only; gates do not see it
+    groups: int = 1  # equal runs of experts, of which a token may use `top_groups`
+    top_groups: int = 1
+    group_score: GroupScore = "top2_sum"
+
+    def __post_init__(self) -> None:
+        require_positive(top_k=self.top_k, groups=self.groups, top_groups=self.top_groups)
+        require_one_of("score", self.score, Score)
+        require_one_of("group_score", self.group_score, GroupScore)
+        if self.top_groups > self.groups:
+            raise ConfigError(f"top_groups ({self.top_groups}) exceeds groups ({self.groups})")
+
+
+@dataclass(frozen=True)
+class Activation:
+    """`act(gate) * up`, or for swigluoai `(up + 1) * gate * sigmoid(alpha * gate)` after clamping to `limit`."""
+
+    name: ActivationName = "silu"
+    alpha: float = 1.702
+    limit: float = 7.0
+
+    def __post_init__(self) -> None:
+        require_one_of("activation", self.name, ActivationName)
+
+
+@dataclass(frozen=True)
+class Formats:
+    """The weight format of each projection: checkpoints may quantise some and not others."""
+
+    gate: WeightFormat = WeightFormat()
+    up: WeightFormat = WeightFormat()
+    down: WeightFormat = WeightFormat()
+
+    @classmethod
+    def all(cls, format: WeightFormat) -> Formats:
+        return cls(format, format, format)
+
+    def __str__(self) -> str:
+        return "+".join(dict.fromkeys(map(str, (self.gate, self.up, self.down))))
+
+
+@dataclass(frozen=True)
+class ExpertSpec:
+    """One expert: `down(activation(gate(x), up(x)))`."""
+
+    width: int
+    activation: Activation = Activation()
+    bias: bool = False  # on all three projections
+    gates_on: GatesOn = "output"
+    formats: Formats = Formats()
+
+    def __post_init__(self) -> None:
+        require_positive(width=self.width)
+        require_one_of("gates_on", self.gates_on, GatesOn)
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    """One MoE block. Layers with equal specs share their compiled programs."""
+
+    hidden: int
+    num_experts: int
+    routing: Routing
+    experts: ExpertSpec
+    shared: ExpertSpec | None = None  # every token uses it; several are one of their summed width
+    shared_gate: bool = False  # scale the shared expert by sigmoid(x . w)
+    dtype: ComputeDtype = "bfloat16"
+
+    def __post_init__(self) -> None:
+        require_positive(hidden=self.hidden, num_experts=self.num_experts)
+        require_one_of("dtype", self.dtype, ComputeDtype)
+        routing = self.routing
+        if self.num_experts % routing.groups:
+            raise ConfigError(f"{self.num_experts} experts do not form {routing.groups} equal groups")
+        eligible = self.num_experts // routing.groups * routing.top_groups
+        if routing.top_k > eligible:
+            raise ConfigError(f"top_k is {routing.top_k}, but a token can choose among only {eligible} experts")
+        if self.shared_gate and self.shared is None:
+            raise ConfigError("shared_gate needs a shared expert")
+
+
+@dataclass(frozen=True)
+class MeshShape:
+    """Devices along each mesh axis."""
+
+    data: int = 1
+    attn_dp: int = 1
+    expert: int = 1
+    model: int = 1
+
+    def __post_init__(self) -> None:
+        require_positive(**asdict(self))
+
+    @classmethod
+    def parse(cls, text: str) -> MeshShape:
+        """From `attn_dp=2,model=2`; axes left out are 1."""
+        sizes: dict[str, int] = {}
+        for item in text.split(","):
+            name, _, size = (part.strip() for part in item.partition("="))
+            if name not in AXES or name in sizes or not size.isdecimal():
+                raise ConfigError(f"bad mesh item {item.strip()!r}: write AXIS=N, once each, for {', '.join(AXES)}")
+            sizes[name] = int(size)
+        return cls(**sizes)
+
+    @classmethod
+    def default(cls, devices: int, num_experts: int) -> MeshShape:
+        """Devices go on `attn_dp`, and those beyond the expert count on `model`."""
+        attn_dp = max(n for n in range(1, min(devices, num_experts) + 1) if devices % n == 0)
+        return cls(attn_dp=attn_dp, model=devices // attn_dp)
+
+    @property
+    def devices(self) -> int:
+        return math.prod(asdict(self).values())
+
+    @property
+    def token_shards(self) -> int:
+        return self.data * self.attn_dp
+
+    def __str__(self) -> str:
+        return ",".join(f"{name}={size}" for name, size in asdict(self).items())
+
+
+AXES = tuple(field.name for field in fields(MeshShape))
+
+
+@dataclass(frozen=True)
+class MeshRoles:
+    """Which axes of a mesh play each part, so that a caller's own mesh works too. A part may have none or several."""
+
+    data: tuple[str, ...] = ("data",)
+    attn_dp: tuple[str, ...] = ("attn_dp",)
+    expert: tuple[str, ...] = ("expert",)
+    model: tuple[str, ...] = ("model",)
+
+    @property
+    def attn_data(self) -> tuple[str, ...]:
+        """Splits tokens as they enter and leave."""
+        return self.data + self.attn_dp
+
+    @property
+    def token_copies(self) -> tuple[str, ...]:
+        """Devices along these axes are handed the same tokens."""
+        return self.expert + self.model
+
+    def expert_axes(self, backend: Backend) -> tuple[str, ...]:
+        """Splits the experts."""
+        return () if backend == "gmm_tp" else self.attn_dp + self.expert
+
+    def tensor_axes(self, backend: Backend) -> tuple[str, ...]:
+        """Splits each expert's width."""
+        return self.attn_dp + self.expert + self.model if backend == "gmm_tp" else self.model

@@ -1,0 +1,73 @@
+"""Random layers and inputs for tests."""
+
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+
+from moe_cluster.formats import MXFP4, WeightFormat
+from moe_cluster.layer import Choices, Expert, HostLayer, RouterWeights, make_mesh, make_plan
+from moe_cluster.quantize import encode
+from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
+
+DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
+FORMATS = [
+    WeightFormat("float32"),
+    WeightFormat("float16"),
+    WeightFormat("bfloat16"),
+    WeightFormat("fp8", 128),
+    WeightFormat("fp8"),
+    WeightFormat("int8"),
+    MXFP4,
+]
+PATHS = {
+    "gmm_tp": Choices("gmm_tp", "gather"),
+    "gmm_ep-gather": Choices("gmm_ep", "gather"),
+    "gmm_ep-all_to_all": Choices("gmm_ep", "all_to_all"),
+}
+every_path = pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+
+
+def layer_spec(**changes):
+    usual = {"hidden": 128, "num_experts": 8, "routing": Routing(2), "experts": ExpertSpec(128), "dtype": "float32"}
+    return LayerSpec(**usual | changes)
+
+
+def random_expert(rng, hidden, spec):
+    def matrix(outputs, inputs, format):
+        # Sizes vary along both axes, so that a scale taken from the wrong block shows.
+        sizes = np.outer(rng.uniform(0.5, 1.5, outputs), np.repeat(rng.uniform(0.3, 2, inputs), 32)[:inputs])
+        return encode((rng.normal(size=(outputs, inputs)) * sizes / np.sqrt(inputs)).astype(np.float32), format)
+
+    width, formats = spec.width, spec.formats
+    biases = [rng.normal(0, 0.5, size).astype(np.float32) if spec.bias else None for size in (width, width, hidden)]
+    gate, up = matrix(width, hidden, formats.gate), matrix(width, hidden, formats.up)
+    return Expert(gate, up, matrix(hidden, width, formats.down), *biases)
+
+
+def random_layer(spec, seed=0):
+    rng = np.random.default_rng(seed)
+
+    def normal(wanted, scale, *shape):
+        return rng.normal(0, scale, shape).astype(np.float32) if wanted else None
+
+    router = RouterWeights(
+        normal(True, spec.hidden**-0.5, spec.hidden, spec.num_experts),
+        normal(spec.routing.router_bias, 0.5, spec.num_experts),
+        normal(spec.routing.selection_bias, 0.3, spec.num_experts),
+        normal(spec.shared_gate, spec.hidden**-0.5, spec.hidden, 1),
+    )
+    experts = [random_expert(rng, spec.hidden, spec.experts) for _ in range(spec.num_experts)]
+    return HostLayer(router, experts, random_expert(rng, spec.hidden, spec.shared) if spec.shared else None)
+
+
+def random_tokens(count, spec, seed=1):
+    return np.random.default_rng(seed).normal(size=(count, spec.hidden)).astype(DTYPES[spec.dtype])
+
+
+def plan_on(mesh, spec, path=Choices()):
+    """`mesh` as `--mesh` spells it."""
+    shape = MeshShape.parse(mesh)
+    if shape.devices > jax.device_count():
+        pytest.skip(f"needs {shape.devices} devices")
+    return make_plan(spec, make_mesh(shape, jax.devices()[: shape.devices]), path)
