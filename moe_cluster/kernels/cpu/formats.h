@@ -32,8 +32,11 @@ struct Bfloat16 : Layout<2, 4> {
   static constexpr bool kCostly = false;
   static MOE_INLINE Floats at(const uint8_t* vector, int i) {
     if (i == 0) return (Floats)(load<Words>(vector) << 16);
-    asm("" : "+r"(vector));  // load it again: keeping the word would cost the tile a register
-    return (Floats)(load<Words>(vector) & 0xffff0000);
+    // Loads the word and the mask afresh: AVX2's tile has no register to spare for either.
+    static const Words kUpperHalf = Words{} + 0xffff0000;
+    const Words* mask = &kUpperHalf;
+    asm("" : "+r"(vector), "+r"(mask));
+    return (Floats)(load<Words>(vector) & *mask);
   }
 };
 
