@@ -112,7 +112,7 @@ class Matrix:
     def shape(self) -> tuple[int, int]:
         return self.values.shape[0], self.values.shape[1] * self.format.per_item
 
-    def rows(self, outputs: slice) -> Matrix:
+    def rows(self, outputs: slice | np.ndarray) -> Matrix:
         return Matrix(self.format, self.values[outputs], None if self.scales is None else self.scales[outputs])
 
     def columns(self, inputs: slice) -> Matrix:

@@ -1,0 +1,1 @@
+"""The `moe-cluster` command: the only code that reads flags, files of settings and the environment."""

@@ -1,0 +1,1 @@
+"""The gRPC messages: stubs generated from `proto/`, and the codec between them and Python values."""

@@ -1,0 +1,110 @@
+"""Connects this process to Ray: an existing cluster, or an embedded one that it alone owns.
+
+Ray reads its switches when it is imported, so this module must be entered before anything else imports it.
+"""
+
+import logging
+import os
+import secrets
+import shutil
+import site
+import socket
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from moe_cluster.errors import ClusterError
+
+NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+# The name misleads: on any system it keeps Ray to loopback, and stops its route look-up towards a public address.
+LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_OBJECT_STORE_BYTES = 128 << 20  # rows never pass through it
+
+
+@dataclass(frozen=True)
+class Dashboard:
+    url: str = ""
+    token_file: str = ""
+
+
+@contextmanager
+def existing_cluster(address: str) -> Iterator[Dashboard]:
+    os.environ.update(NO_REPORTS)
+    host, _, port = address.rpartition(":")
+    if address != "auto":
+        try:  # Ray itself would go on trying for many minutes
+            socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
+        except (OSError, ValueError, OverflowError) as error:
+            raise ClusterError(f"no Ray head answers at {address} ({error}); give its HOST:PORT, or auto") from None
+    import ray
+
+    try:
+        context = ray.init(address, logging_level=logging.ERROR)
+    except Exception as error:
+        remedy = "run this on one of its nodes, with its Ray version and authentication settings"
+        raise ClusterError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}; {remedy}") from None
+    try:
+        yield Dashboard(f"http://{context.dashboard_url}" if context.dashboard_url else "")
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def embedded_cluster(hosts: int, dashboard: bool) -> Iterator[Dashboard]:
+    """On loopback and free ports, behind a fresh token, and with no contact with any outside address."""
+    if "ray" in sys.modules:
+        raise ClusterError("Ray was imported before the embedded cluster could switch its outside contacts off")
+    # A socket's path holds about a hundred characters, and Ray needs most of them.
+    home = Path(tempfile.mkdtemp(prefix="moe-", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None))
+    (home / "token").write_text(secrets.token_hex(32))
+    (home / "ray_bootstrap_config.yaml").write_text("{}")  # without this in HOME, Ray probes cloud metadata servers
+    os.environ.pop("RAY_AUTH_TOKEN", None)
+    os.environ.update(NO_REPORTS | LOOPBACK_ONLY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(home / "token"))
+    os.environ.update(RAY_enable_worker_prestart="0", PYTHONUSERBASE=site.getuserbase())
+    os.environ.setdefault("TPU_LOG_DIR", str(home / "libtpu"))  # Ray relays all that the shared default holds
+    earlier = set(psutil.Process().children(recursive=True))
+    import ray
+
+    try:
+        with _home(home) as usual_home:
+            context = ray.init(
+                "local",
+                num_cpus=hosts,
+                num_gpus=0,
+                resources={"TPU": 0},  # or on a TPU VM Ray asks the metadata server about it
+                include_dashboard=dashboard,
+                dashboard_port=_free_port(),
+                object_store_memory=_OBJECT_STORE_BYTES,
+                logging_level=logging.ERROR,
+                runtime_env={"env_vars": {"HOME": usual_home}},  # hosts need the user's caches and credentials
+                _temp_dir=str(home),
+            )
+        yield Dashboard(f"http://{context.dashboard_url}", str(home / "token")) if context.dashboard_url else Dashboard()
+    finally:
+        ours = set(psutil.Process().children(recursive=True)) - earlier
+        ray.shutdown()
+        for process in ours:  # Ray does not wait for its workers, nor notice a frozen one
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        psutil.wait_procs(ours, timeout=2)
+        shutil.rmtree(home, ignore_errors=True)
+
+
+@contextmanager
+def _home(path: Path) -> Iterator[str]:
+    usual = str(Path.home())
+    os.environ["HOME"] = str(path)
+    try:
+        yield usual
+    finally:
+        os.environ["HOME"] = usual
+
+
+def _free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])

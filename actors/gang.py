@@ -1,0 +1,161 @@
+"""One generation of hosts: started together, and ended together."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from tqdm import tqdm
+
+from moe_cluster.actors.channel import FrontEnd
+from moe_cluster.actors.host import Host
+from moe_cluster.actors.jax_group import Group
+from moe_cluster.actors.reservation import Reservation, reserve
+from moe_cluster.checkpoint import Model
+from moe_cluster.engine import EngineOptions
+from moe_cluster.errors import ClusterError, Error
+from moe_cluster.planning.chips import Slice
+from moe_cluster.serving.replica import Geometry
+
+_HOST_ENVIRONMENT = {
+    "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",  # an actor has its whole host
+    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
+}
+
+
+@dataclass(frozen=True)
+class GangSpec:
+    model: Model
+    cache_dir: str
+    engine: EngineOptions = EngineOptions()
+    hosts: Slice | int = 1
+    platform: str = "cpu"
+    cpu_devices: int = 1  # per host, on the CPU platform
+    step_timeout: float = 60
+    start_timeout: float = 300  # for the hosts to be found, and then for any stage to make progress
+    process_ids: tuple[int, ...] | None = None  # by rank. A TPU slice may permute them by itself; this does on a CPU
+
+
+class Gang:
+    def __init__(self, spec: GangSpec, generation: int, on_failure: Callable[[str], None]) -> None:
+        self.hosts: list[dict[str, Any]] = []  # for `status`
+        self.engine_status: dict[str, Any] = {}
+        self.channel: FrontEnd | None = None
+        self._spec, self._on_failure = spec, on_failure
+        self._name = f"moe-{secrets.token_hex(3)}-generation{generation}"
+        self._reservation: Reservation | None = None
+        self._actors: list[Any] = []
+        self._watchers: list[asyncio.Task[None]] = []
+
+    async def start(self) -> Geometry:
+        spec = self._spec
+        self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout)
+        self._actors = [self._spawn(rank, self._reservation) for rank in range(len(self._reservation.environments))]
+        introductions = await self._each("starting", lambda rank, host: host.introduce.remote())
+        self.hosts = [{"rank": rank, **fields} for rank, fields in enumerate(introductions)]
+        await self._join()
+
+        neighbours, model = Counter(host["address"] for host in self.hosts), ray.put(spec.model)
+        options = [replace(spec.engine, hosts_on_machine=neighbours[host["address"]]) for host in self.hosts]
+        geometry, *_ = await self._each("planning", lambda rank, host: host.plan.remote(model, options[rank]))
+        await self._each("loading layers", lambda rank, host: host.load.remote())
+        await self._each("compiling", lambda rank, host: host.compile.remote())
+        await self._each("warming up", lambda rank, host: host.warm_up.remote())
+
+        reports = await self._each("reporting", lambda rank, host: host.describe.remote())
+        self.hosts = [host | own for host, (own, _) in zip(self.hosts, reports, strict=True)]
+        self.engine_status = reports[0][1]
+        key = secrets.token_hex(16).encode()
+        endpoints = await self._each("connecting", lambda rank, host: host.open_channel.remote(key))
+        self.channel = FrontEnd(endpoints, key, spec.step_timeout, self._on_failure)
+        self._watchers = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._actors))]
+        return geometry
+
+    def end(self, reason: str) -> None:
+        """By force: JAX's own shutdown waits for peers that may be gone."""
+        for watcher in self._watchers:
+            watcher.cancel()
+        if self.channel:
+            self.channel.close(reason)
+        while self._actors:
+            ray.kill(self._actors.pop())
+        if self._reservation:
+            self._reservation.release()
+        self.channel = self._reservation = None
+
+    def _spawn(self, rank: int, reservation: Reservation) -> Any:
+        name, bundle = f"{self._name}-rank{rank}", reservation.group.bundle_specs[rank]
+        environment = _HOST_ENVIRONMENT | reservation.environments[rank]
+        options = {
+            "name": name,
+            "max_restarts": 0,  # never alone
+            "max_concurrency": 2,
+            "num_cpus": bundle["CPU"],
+            "resources": {"TPU": bundle["TPU"]} if "TPU" in bundle else {},
+            "runtime_env": {"env_vars": environment},
+            "scheduling_strategy": PlacementGroupSchedulingStrategy(reservation.group, rank),
+        }
+        return ray.remote(Host).options(**options).remote(name)
+
+    async def _join(self) -> None:
+        spec, size = self._spec, len(self._actors)
+        ids = spec.process_ids or tuple(range(size))
+        coordinator = await _on_host(ids.index(0), "starting", self._actors[ids.index(0)].free_address.remote())
+        group = Group(coordinator, size, spec.platform, spec.cpu_devices, spec.cache_dir, spec.start_timeout)
+        await self._each("joining the mesh", lambda rank, host: host.join.remote(group, ids[rank]))
+
+    async def _each(self, stage: str, call: Callable[[int, Any], Awaitable[Any]]) -> list[Any]:
+        """Runs a stage on every host, and fails as soon as one does."""
+        work = asyncio.gather(*(_on_host(rank, stage, call(rank, host)) for rank, host in enumerate(self._actors)))
+        follower = asyncio.create_task(_follow(stage, self._actors, self._spec.start_timeout))
+        try:
+            await asyncio.wait([work, follower], return_when=asyncio.FIRST_COMPLETED)
+            if not work.done():
+                follower.result()
+            return work.result()
+        finally:
+            for task in (work, follower):
+                task.cancel()
+            await asyncio.gather(work, follower, return_exceptions=True)
+
+    async def _watch(self, rank: int) -> None:
+        try:
+            await _on_host(rank, "serving", self._actors[rank].serve.remote())
+        except Error as error:
+            self._on_failure(str(error))
+
+
+async def _follow(stage: str, actors: Sequence[Any], patience: float) -> None:
+    """Shows a stage's progress, and raises once it has made none for `patience` seconds."""
+    seen: list[tuple[int, int]] = []
+    with tqdm(desc=stage, delay=1, mininterval=0.5, leave=False, bar_format="{desc}: {n}/{total} [{elapsed}]") as bar:
+        try:
+            async with asyncio.timeout(patience) as stall:
+                while True:
+                    await asyncio.sleep(0.25)
+                    now = await asyncio.gather(*(_on_host(rank, stage, a.progress.remote()) for rank, a in enumerate(actors)))
+                    if now != seen:
+                        stall.reschedule(asyncio.get_running_loop().time() + patience)
+                    seen = now
+                    if running := [counts for counts in now if counts[1]]:
+                        done, bar.total = min(running)
+                        bar.update(done - bar.n)
+        except TimeoutError:
+            raise ClusterError(f"the hosts made no progress {stage} for {patience:g} s; see --start-timeout") from None
+
+
+async def _on_host(rank: int, stage: str, call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except ray.exceptions.RayTaskError as error:
+        if isinstance(error.cause, Error):
+            raise error.cause from None
+        cause = " ".join(f"{type(error.cause).__name__}: {error.cause}".split())
+        raise ClusterError(f"host {rank} failed while {stage}: {cause}") from error
+    except ray.exceptions.RayError as error:
+        raise ClusterError(f"host {rank} died while {stage}; its log is in Ray's session folder") from error

@@ -1,0 +1,87 @@
+"""The actor that owns one host. Its gang calls each stage on all hosts, and waits for all before the next."""
+
+import logging
+import os
+import socket
+from dataclasses import replace
+from typing import Any
+
+import jax
+import ray
+from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
+
+from moe_cluster.actors import jax_group
+from moe_cluster.actors.channel import Endpoint, HostEnd
+from moe_cluster.checkpoint import Model
+from moe_cluster.engine import Engine, EngineOptions
+from moe_cluster.layer.plan import usable_cores
+from moe_cluster.planning.placement import default_placement, slot_of_expert
+from moe_cluster.serving.replica import Geometry
+
+
+class Host:
+    def __init__(self, name: str) -> None:
+        logging.basicConfig(format="%(levelname)s %(message)s")
+        self._name, self._ip = name, ray.util.get_node_ip_address()
+        self._progress = (0, 0)
+        self._counter = jax_group.CompileCounter()
+
+    def __repr__(self) -> str:
+        return self._name
+
+    def introduce(self) -> dict[str, Any]:
+        return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id(), "address": self._ip}
+
+    def free_address(self) -> str:
+        with socket.socket(socket.AF_INET6 if ":" in self._ip else socket.AF_INET) as probe:
+            probe.bind((self._ip, 0))
+            return f"{f'[{self._ip}]' if ':' in self._ip else self._ip}:{probe.getsockname()[1]}"
+
+    def join(self, group: jax_group.Group, process_id: int) -> None:
+        if group.platform == "tpu":
+            wait_for_tpu_vfio_ready()  # the kernel may still hold the chips for the last generation
+        jax_group.join(group, process_id, self._ip)
+
+    def plan(self, model: Model, options: EngineOptions) -> Geometry:
+        cores = max(1, usable_cores() // options.hosts_on_machine)
+        self._engine = engine = Engine(model, replace(options, choices=replace(options.choices, cores=cores)))
+        engine.require_room()
+        plan, experts = next(iter(engine.plans.values())), model.first_spec.num_experts
+        shards = plan.size(plan.expert_axes)
+        return Geometry(engine.shape, engine.buckets, shards, slot_of_expert(default_placement(experts, shards), experts))
+
+    def load(self) -> None:
+        self._engine.load(self._report)
+
+    def compile(self) -> None:
+        self._engine.compile(self._report)
+
+    def warm_up(self) -> None:
+        self._engine.warm_up(self._report)
+
+    def progress(self) -> tuple[int, int]:
+        """Answered on a second thread, while a stage runs."""
+        return self._progress
+
+    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Status fields of this host, and of its replica."""
+        own = {
+            "process_index": jax.process_index(),
+            "devices": [device.id for device in jax.local_devices()],
+            "bytes_read": self._engine.model.bytes_read,
+            "compiles": self._counter.compiles,
+            "cache_hits": self._counter.cache_hits,
+        }
+        return own, self._engine.status()
+
+    def open_channel(self, key: bytes) -> Endpoint:
+        self._channel = HostEnd(self._ip, key, self._engine.role, self._engine.layouts)
+        return self._channel.endpoint
+
+    def serve(self) -> None:
+        """Returns only by failing, which is how the supervisor hears of it."""
+        while True:
+            self._channel.answer(self._engine.run(*self._channel.receive()), self._counter.compiles)
+
+    def _report(self, done: int, total: int) -> None:
+        self._progress = (done, total) if done < total else (0, 0)

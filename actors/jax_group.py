@@ -1,0 +1,71 @@
+"""Makes this process a member of a JAX group, without a look-up of any kind."""
+
+import functools
+from collections import Counter
+from dataclasses import dataclass
+
+import jax
+
+from moe_cluster.errors import ClusterError
+
+
+@dataclass(frozen=True)
+class Group:
+    """The same for every member."""
+
+    coordinator: str
+    size: int
+    platform: str
+    cpu_devices: int  # per host, on the CPU platform
+    cache_dir: str  # only process 0 writes to it, so all hosts must see the same one
+    timeout: float
+
+
+def join(group: Group, process_id: int, ip: str) -> None:
+    jax.config.update("jax_platforms", group.platform)  # that one or an error, never a fall-back
+    jax.config.update("jax_num_cpu_devices", group.cpu_devices)
+    jax.config.update("jax_compilation_cache_dir", group.cache_dir)
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
+    jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if group.size > 1:
+        jax.distributed.initialize(
+            group.coordinator,
+            group.size,
+            process_id,
+            cluster_detection_method="deactivate",
+            coordinator_bind_address=group.coordinator,
+            initialization_timeout=int(group.timeout),
+        )
+        if group.platform == "cpu":
+            _bind_collectives(ip)
+    try:
+        jax.devices()
+    except (RuntimeError, AssertionError) as error:
+        cause = " ".join(str(error).split("(set JAX_PLATFORMS")[0].split())
+        raise ClusterError(f"the host at {ip} has no usable {group.platform} device: {cause}") from None
+
+
+class CompileCounter:
+    def __init__(self) -> None:
+        self._events: Counter[str] = Counter()
+        jax.monitoring.register_event_listener(lambda event, **_: self._events.update([event]))
+
+    @property
+    def compiles(self) -> int:
+        return self._events["/jax/compilation_cache/compile_requests_use_cache"]
+
+    @property
+    def cache_hits(self) -> int:
+        return self._events["/jax/compilation_cache/cache_hits"]
+
+
+def _bind_collectives(ip: str) -> None:
+    """Gloo would listen on whatever the machine's name resolves to, and JAX has no public setting for that."""
+    from jax._src import distributed, xla_bridge
+    from jax._src.lib import _jax
+
+    assert distributed.global_state.client is not None
+    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=ip)
+    factory = functools.partial(xla_bridge.make_cpu_client, collectives)
+    xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)

@@ -1,0 +1,3 @@
+from moe_cluster.cli.main import main
+
+main()

@@ -1,0 +1,141 @@
+"""Finds tensors in safetensors files, and reads parts of them.
+
+The safetensors library needs a whole local file, and has no NumPy form for bfloat16 or FP8.
+"""
+
+import json
+import math
+import mmap
+import threading
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import ml_dtypes
+import numpy as np
+
+from moe_cluster.checkpoint.config import LFS_POINTER, read_json
+from moe_cluster.checkpoint.store import Store, unreadable
+from moe_cluster.errors import CheckpointError
+
+DTYPES: dict[str, type] = {
+    "F32": np.float32,
+    "F16": np.float16,
+    "BF16": ml_dtypes.bfloat16,
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E8M0": np.uint8,
+    "I8": np.int8,
+    "U8": np.uint8,
+}
+_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_LARGEST_HEADER = 100_000_000  # the format's own limit
+_counting = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Tensor:
+    name: str
+    file: str
+    dtype: str
+    shape: tuple[int, ...]
+    start: int
+
+
+class Tensors:
+    """A checkpoint's tensors by name. A file's header is read when one of its tensors is first wanted."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.bytes_read = 0  # of tensors, by this process
+        self._headers: dict[str, dict[str, Tensor]] = {}
+        if store.size(_SINGLE) is not None:
+            self._listing = _SINGLE
+            self.files = dict.fromkeys(self._header(_SINGLE), _SINGLE)
+            return
+        self._listing, index = _INDEX, read_json(store, _INDEX)
+        if index is None:
+            remedy = "only safetensors weights are read, so download or convert them (or try --load-format dummy)"
+            raise CheckpointError(f"{store.where(_SINGLE)}: no such file, nor {_INDEX}; {remedy}")
+        if not isinstance(index.get("weight_map"), dict):
+            raise CheckpointError(f"{store.where(_INDEX)}: it has no weight_map; download it again")
+        self.files = {name: str(file) for name, file in index["weight_map"].items()}
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files
+
+    def __getitem__(self, name: str) -> Tensor:
+        file = self.files.get(name)
+        if file is None or name not in self._header(file):
+            raise self.missing(name, file)
+        return self._header(file)[name]
+
+    def missing(self, what: str, file: str | None = None) -> CheckpointError:
+        remedy = "download the checkpoint again, and check that its config.json belongs to it"
+        return CheckpointError(f"{self.store.where(file or self._listing)}: it lacks the tensor {what}; {remedy}")
+
+    def error(self, tensor: Tensor, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.store.where(tensor.file)}: {tensor.name} {cause}")
+
+    def read_headers(self, files: Iterable[str]) -> None:
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(self._header, files))
+
+    def read(self, tensor: Tensor, shape: tuple[int, int, int], part: tuple[int, slice, slice]) -> np.ndarray:
+        """`tensor.reshape(shape)[part]`."""
+        dtype, (_, height, width) = np.dtype(DTYPES[tensor.dtype]), shape
+        rows, columns = range(height)[part[1]], range(width)[part[2]]
+        start = tensor.start + ((part[0] * height + rows.start) * width + columns.start) * dtype.itemsize
+        span = ((len(rows) - 1) * width + len(columns)) * dtype.itemsize
+        layout = {"shape": (len(rows), len(columns)), "dtype": dtype, "strides": (width * dtype.itemsize, dtype.itemsize)}
+        path = self.store.local_path(tensor.file) if len(rows) > 1 and len(columns) < width else None
+        if path is None:  # a remote store would charge a request for each row, so the gaps come too
+            array, count = np.ndarray(buffer=self.store.read(tensor.file, start, start + span), **layout), span  # type: ignore[call-overload]
+        else:
+            skip = start % mmap.ALLOCATIONGRANULARITY
+            try:
+                with path.open("rb") as file:
+                    pages = mmap.mmap(file.fileno(), skip + span, offset=start - skip, access=mmap.ACCESS_READ)
+            except (OSError, ValueError) as error:
+                raise unreadable(path, error) from error
+            array = np.ndarray(buffer=pages, offset=skip, **layout).copy()  # type: ignore[call-overload]
+            count = array.nbytes
+        with _counting:
+            self.bytes_read += count
+        return array
+
+    def _header(self, file: str) -> dict[str, Tensor]:
+        if file not in self._headers:
+            self._headers[file] = _read_header(self.store, file)
+        return self._headers[file]
+
+
+def _read_header(store: Store, file: str) -> dict[str, Tensor]:
+    def fault(cause: str, remedy: str = "download it again") -> CheckpointError:
+        return CheckpointError(f"{store.where(file)}: {cause}; {remedy}")
+
+    size = store.size(file)
+    if size is None:
+        raise fault("this shard is missing", "download it")
+    opening = store.read(file, 0, min(size, len(LFS_POINTER))) if size else b""
+    if opening == LFS_POINTER:
+        raise fault("a Git LFS pointer, not the weights", "run `git lfs pull`")
+    data_start = 8 + int.from_bytes(opening[:8], "little")
+    if data_start > _LARGEST_HEADER:
+        raise fault("not a safetensors file")
+    if data_start >= size:
+        raise fault(f"truncated inside its header, at {size} bytes")
+    tensors, end = {}, data_start
+    try:
+        for name, entry in json.loads(store.read(file, 8, data_start)).items():
+            if name == "__metadata__":
+                continue
+            first, last = entry["data_offsets"]
+            tensor = tensors[name] = Tensor(name, file, entry["dtype"], tuple(entry["shape"]), data_start + first)
+            end = max(end, data_start + last)
+            if tensor.dtype in DTYPES and last - first != math.prod(tensor.shape) * np.dtype(DTYPES[tensor.dtype]).itemsize:
+                raise fault(f"its header gives {name} a size that does not fit its shape")
+    except (ValueError, TypeError, KeyError, AttributeError):
+        raise fault("its safetensors header is damaged") from None
+    if size < end:
+        raise fault(f"truncated: {size} of {end} bytes")
+    return tensors

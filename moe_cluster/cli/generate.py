@@ -1,0 +1,79 @@
+"""Answer a prompt, with attention in transformers and the experts on a cluster."""
+
+import argparse
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+from moe_cluster.cli.flags import whole_number
+from moe_cluster.client import Client
+from moe_cluster.errors import ClusterError, ConfigError
+from moe_cluster.extras import needs_extra
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name or a folder")
+    add("prompt", metavar="PROMPT")
+    add("--address", metavar="HOST:PORT", help="a running service; default: start one for this answer")
+    add("--hosts", type=whole_number(1), metavar="N", help="of the service that is started; default: 2")
+    add("--max-new-tokens", type=whole_number(1), default=128, metavar="N", help="(%(default)s)")
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.address and options.hosts:
+        raise ConfigError("--hosts is for the service that generate starts: leave it out, or --address")
+    if not options.prompt:
+        raise ConfigError("the prompt is empty")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the hosts' cores
+    with needs_extra("transformers"):
+        from moe_cluster.integrations.transformers import from_pretrained, load_tokenizer
+
+    service = nullcontext(options.address) if options.address else _own_service(options.model, options.hosts or 2)
+    with service as address, Client(address) as client:
+        model = from_pretrained(options.model, client)
+        _answer(model, load_tokenizer(options.model), options)
+        if dashboard := client.status()["dashboard"]:
+            print(f"Ray dashboard: {dashboard}{'' if options.address else ' (it ends with this command)'}", file=sys.stderr)
+
+
+@contextmanager
+def _own_service(model: str, hosts: int) -> Iterator[str]:
+    """In a process of its own, so that it shares no interpreter lock with attention."""
+    flags = ["--hosts", str(hosts), "--exchange", "all_to_all", "--max-batch-tokens", "128", "--port", "0"]
+    command = [sys.executable, "-m", "moe_cluster", "serve", model, *flags, "--until-stdin-closes"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
+        assert server.stdin and server.stdout
+        try:
+            if not (line := server.stdout.readline()).startswith("ready on "):
+                raise ClusterError("the service did not start, for the reason above")
+            yield line.split()[-1]
+        finally:
+            server.stdin.close()
+            server.wait()
+
+
+def _answer(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
+    from transformers import TextStreamer
+
+    times: list[float] = []  # of the prompt, then of each new token
+
+    class TimedStreamer(TextStreamer):
+        def put(self, value: Any) -> None:
+            times.append(time.perf_counter())
+            super().put(value)
+
+    if tokenizer.chat_template:
+        turn = [{"role": "user", "content": options.prompt}]
+        inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
+    else:
+        inputs = tokenizer(options.prompt, return_tensors="pt", return_token_type_ids=False)
+    streamer = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    model.generate(**inputs, max_new_tokens=options.max_new_tokens, streamer=streamer)
+    report = f"\n{inputs['input_ids'].shape[1]} prompt tokens in {times[1] - times[0]:.2f} s; {len(times) - 1} new tokens"
+    rate = f" at {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
+    print(report + rate, file=sys.stderr)

@@ -1,0 +1,90 @@
+"""Puts a service together from `serve`'s options, and takes it apart again."""
+
+import argparse
+import asyncio
+import logging
+import signal
+import sys
+from contextlib import redirect_stdout, suppress
+from typing import TextIO
+
+from moe_cluster.actors.cluster import Dashboard, embedded_cluster, existing_cluster
+from moe_cluster.calls import Description, Limits
+from moe_cluster.checkpoint import Model, open_model
+from moe_cluster.cli.flags import model_options
+from moe_cluster.engine import EngineOptions
+from moe_cluster.errors import ConfigError
+from moe_cluster.layer import Choices
+from moe_cluster.memory import require_host_memory
+from moe_cluster.planning.layout import choose_path, weight_bytes
+from moe_cluster.serving.server import Server
+from moe_cluster.spec import MeshShape
+
+log = logging.getLogger(__name__)
+
+
+def launch(options: argparse.Namespace) -> None:
+    model, hosts = open_model(options.model, model_options(options, options.load_format)), options.hosts or 1
+    _check_early(model, options)
+    if not options.ray_address:
+        model.download()
+    cluster = existing_cluster(options.ray_address) if options.ray_address else embedded_cluster(hosts, options.dashboard)
+    out = sys.stdout
+    # Ray relays the hosts' output to standard output, which is for the ready line alone.
+    with redirect_stdout(sys.stderr), suppress(KeyboardInterrupt, asyncio.CancelledError), cluster as dashboard:
+        try:
+            asyncio.run(_serve(model, options, dashboard, out))
+        finally:
+            for number in (signal.SIGINT, signal.SIGTERM):  # the clean-up is short, and must finish
+                signal.signal(number, signal.SIG_IGN)
+
+
+def _check_early(model: Model, options: argparse.Namespace) -> None:
+    """What the hosts would refuse, before the wait for a download or for them."""
+    if options.platform != "cpu" and not options.tpu:
+        return
+    if options.tpu and options.platform == "cpu":
+        return
+    devices = options.tpu.devices if options.tpu else (options.hosts or 1) * (options.devices_per_host or 1)
+    mesh = options.mesh or MeshShape.default(devices, model.first_spec.num_experts)
+    if mesh.devices != devices:
+        raise ConfigError(f"the mesh {mesh} has {mesh.devices} devices, but the hosts have {devices}")
+    backend, _ = choose_path(options.backend, options.exchange, mesh)
+    if not options.ray_address:
+        require_host_memory(devices * sum(weight_bytes(spec, backend, mesh) for spec in model.specs.values()))
+
+
+async def _serve(model: Model, options: argparse.Namespace, dashboard: Dashboard, out: TextIO) -> None:
+    from moe_cluster.actors.gang import GangSpec  # imports Ray, which the cluster has set up by now
+    from moe_cluster.actors.supervisor import Supervisor
+
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    if dashboard.url:
+        log.info("Ray dashboard: %s%s", dashboard.url, dashboard.token_file and f" (its token is in {dashboard.token_file})")
+    spec = GangSpec(
+        model,
+        options.cache_dir,
+        EngineOptions(options.mesh, Choices(options.backend, options.exchange, options.kernel), options.max_batch_tokens),
+        hosts=options.tpu or options.hosts or 1,
+        platform=options.platform,
+        cpu_devices=options.devices_per_host or 1,
+        step_timeout=options.step_timeout,
+        start_timeout=options.start_timeout,
+    )
+    # A request can double in size on its way to the compute dtype, and must still fit an empty queue.
+    limits = Limits(min(Limits.max_message_bytes, options.max_queued_bytes // 4), max_queued_bytes=options.max_queued_bytes)
+    server, supervisor = Server(options.listen, options.port, limits), Supervisor(spec)
+    try:
+        layers = model.layer_infos()
+        geometry = await supervisor.start()
+        description = Description(model.name, model.model_type, layers, geometry.buckets, limits)
+        await server.start(description, geometry, supervisor, dashboard.url)
+        log.info("%d layers on %s, kernel %s", len(layers), geometry.mesh, supervisor.status()["kernel"])
+        print(f"ready on {server.address}", file=out, flush=True)
+        await supervisor.keep_running(server.set_ready)
+    finally:
+        await server.stop()
+        supervisor.stop()

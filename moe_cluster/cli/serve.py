@@ -1,0 +1,87 @@
+"""Serve a model's MoE layers over gRPC."""
+
+import argparse
+import ipaddress
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+
+from moe_cluster.calls import Limits
+from moe_cluster.cli.flags import add_layout_flags, add_model_flags, parsed_by, seconds, whole_number
+from moe_cluster.errors import ConfigError
+from moe_cluster.extras import needs_extra
+from moe_cluster.planning.chips import Slice
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    count = whole_number(1)
+    parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name, a folder or an fsspec URL")
+    parser.add_argument("--config", metavar="FILE", help="YAML or JSON with any of these settings")
+    parser.add_argument("--load-format", choices=("safetensors", "dummy"), default="safetensors", help="dummy: random weights")
+    add_model_flags(parser)
+    add_layout_flags(parser)
+
+    add = parser.add_argument_group("hosts").add_argument
+    add("--hosts", type=count, metavar="N", help="default: 1")
+    add("--devices-per-host", type=count, metavar="N", help="on the CPU platform; default: 1")
+    add("--ray-address", metavar="ADDRESS", help="an existing Ray cluster, instead of an embedded one")
+    add("--tpu", type=parsed_by(Slice.parse), metavar="CHIP:TOPOLOGY", help="a whole slice of that cluster, as v6e:4x4")
+    add("--platform", choices=("cpu", "tpu", "cuda"), help="what the hosts compute on; default: tpu with --tpu, else cpu")
+    add("--kernel", default="auto", help="auto, xla, pallas, cpu or cpu:INSTRUCTION_SET")
+    add("--cache-dir", metavar="DIR", help="for compiled programs and tuning; all hosts must see the same one")
+    add("--step-timeout", type=seconds, default=60.0, metavar="SECONDS", help="before the hosts are restarted (%(default)g)")
+    add("--start-timeout", type=seconds, default=300.0, metavar="SECONDS", help="to find hosts, or without progress (%(default)g)")
+    add("--dashboard", action=argparse.BooleanOptionalAction, default=True, help="the embedded cluster's Ray dashboard")
+
+    add = parser.add_argument_group("front-end").add_argument
+    add("--port", type=whole_number(0, 65535), default=50051, metavar="P", help="0: any free one (%(default)s)")
+    add("--listen", default="127.0.0.1", metavar="IP", help="any but loopback needs --insecure (%(default)s)")
+    add("--insecure", action="store_true", help="let anyone who can reach the port use the service")
+    add("--max-queued-bytes", type=whole_number(1 << 20), default=Limits.max_queued_bytes, metavar="N", help="(%(default)s)")
+    add("--until-stdin-closes", action="store_true", help="stop when the program that started this one ends")
+
+
+def run(options: argparse.Namespace) -> None:
+    _check(options)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell starts background jobs with it ignored
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if options.until_stdin_closes:
+        threading.Thread(target=_stop_with_stdin, daemon=True).start()
+    cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    cache_dir = options.cache_dir or str(cache_home / "moe-cluster")
+    options.cache_dir = cache_dir if "://" in cache_dir else str(Path(cache_dir).expanduser().absolute())
+    options.platform = options.platform or ("tpu" if options.tpu else "cpu")
+    if options.platform == "cpu":
+        os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+    with needs_extra("server"):
+        from moe_cluster.cli.launch import launch
+
+        launch(options)
+
+
+def _check(options: argparse.Namespace) -> None:
+    if not options.model:
+        raise ConfigError("name a MODEL, on the command line or as `model` in the --config file")
+    if options.tpu and not options.ray_address:
+        raise ConfigError("--tpu reserves a slice of a Ray cluster: add --ray-address, or on one TPU VM use --platform tpu")
+    if options.tpu and options.hosts:
+        raise ConfigError("--tpu decides the number of hosts: leave out --hosts")
+    on_cpu = options.platform == "cpu" or not (options.platform or options.tpu)
+    if options.devices_per_host and not on_cpu:
+        raise ConfigError("--devices-per-host is for the CPU platform: a TPU or GPU host uses all of its own")
+    if not on_cpu and not options.ray_address and (options.hosts or 1) > 1:
+        raise ConfigError(f"one machine's {options.platform} devices make one host: leave out --hosts")
+    try:
+        loopback = options.listen == "localhost" or ipaddress.ip_address(options.listen).is_loopback
+    except ValueError:
+        raise ConfigError(f"--listen takes an IP address, got {options.listen!r}") from None
+    if not loopback and not options.insecure:
+        raise ConfigError(f"on {options.listen} anyone who reaches the port can use the service: add --insecure to allow it")
+
+
+def _stop_with_stdin() -> None:
+    while os.read(sys.stdin.fileno(), 4096):
+        pass
+    os.kill(os.getpid(), signal.SIGTERM)

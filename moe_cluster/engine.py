@@ -1,0 +1,160 @@
+"""One host's runtime: its shards of every layer, a compiled program for each kind of step, and running a step."""
+
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+
+from moe_cluster.calls import LayerInfo, row_layout
+from moe_cluster.checkpoint import Model
+from moe_cluster.layer import Choices, LayerWeights, Plan, TopK, abstract_weights, make_mesh, make_plan, shard_weights
+from moe_cluster.layer.forward import step as layer_step
+from moe_cluster.memory import require_room
+from moe_cluster.planning.buckets import bucket_ladder
+from moe_cluster.spec import SOURCES, MeshShape, Source, require_positive
+from moe_cluster.steps import HostRole, ShardResult, Step
+
+Progress = Callable[[int, int], None]  # done, total
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    mesh: MeshShape | None = None  # None: the default for the devices and the model
+    choices: Choices = Choices()
+    max_batch_tokens: int = 2048
+    hosts_on_machine: int = 1  # which share its memory
+
+    def __post_init__(self) -> None:
+        require_positive(max_batch_tokens=self.max_batch_tokens)
+
+
+class Engine:
+    """Every host of a mesh must make the same calls in the same order."""
+
+    def __init__(self, model: Model, options: EngineOptions, devices: Sequence[jax.Device] | None = None) -> None:
+        devices = jax.devices() if devices is None else devices
+        first = model.first_spec
+        self.model, self.options = model, options
+        self.shape = options.mesh or MeshShape.default(len(devices), first.num_experts)
+        mesh = make_mesh(self.shape, devices)
+        plans = {spec: make_plan(spec, mesh, options.choices) for spec in dict.fromkeys(model.specs.values())}
+        self.plans = {layer: plans[spec] for layer, spec in model.specs.items()}
+        self.buckets = bucket_ladder(first.routing.top_k, self.shape, options.max_batch_tokens)
+        self.weights: dict[int, LayerWeights[jax.Array]] = {}
+
+        self._tokens = plans[first].token_sharding
+        self._everywhere = NamedSharding(mesh, PartitionSpec())
+        self.layouts = {source: row_layout(LayerInfo.of(0, first), source) for source in SOURCES}
+        # Layers with equal plans share programs. Plans are slow to hash, so a step finds its own by number.
+        self._plan_number = {layer: list(plans).index(spec) for layer, spec in model.specs.items()}
+        self._distinct_plans = list(plans.values())
+        self._programs: dict[tuple[int, int, Source], Any] = {}
+        self._count = functools.lru_cache(maxsize=4096)(self._replicated_count)
+
+        shards = self.shape.token_shards
+        shard_of = {device: index[0].start or 0 for device, index in self._tokens.devices_indices_map((shards,)).items()}
+        holder = {shard_of[device]: device for device in reversed(list(mesh.devices.flat))}
+        ours = self._tokens.addressable_devices
+        self._answering = {device: shard for shard, device in sorted(holder.items()) if device in ours}
+        self.role = HostRole(shards, tuple(sorted({shard_of[d] for d in ours})), tuple(self._answering.values()))
+
+    @property
+    def weight_bytes(self) -> int:
+        """On each device."""
+        sizes = [_bytes_per_device(plan) for plan in self._distinct_plans]
+        return sum(sizes[number] for number in self._plan_number.values())
+
+    def status(self) -> dict[str, Any]:
+        """The fields of a `Replica` message that say how it computes."""
+        plan = self._distinct_plans[0]
+        paths = [{"bucket": bucket, "backend": plan.backend, "exchange": plan.exchange} for bucket in self.buckets]
+        fields = {"platform": plan.platform, "mesh": str(self.shape), "kernel": plan.kernel.name}
+        return fields | {"paths": paths, "weight_bytes": self.weight_bytes}
+
+    def require_room(self) -> None:
+        require_room(self.weight_bytes, list(self._tokens.addressable_devices), self.options.hosts_on_machine)
+
+    def load(self, progress: Progress) -> None:
+        for done, (layer, plan) in enumerate(self.plans.items(), start=1):
+            self.weights[layer] = shard_weights(self.model.reader(layer), plan)
+            progress(done, len(self.plans))
+
+    def compile(self, progress: Progress) -> None:
+        kinds = self._kinds_of_step()
+        for done, step in enumerate(kinds, start=1):
+            self._program(step)
+            progress(done, len(kinds))
+
+    def warm_up(self, progress: Progress) -> None:
+        """Runs every program once, so that the first request pays for no connection or allocation."""
+        kinds = self._kinds_of_step()
+        for done, step in enumerate(kinds, start=1):
+            nothing = [np.zeros((0, width), dtype) for width, dtype in self.layouts[step.source]]
+            self.run(step, dict.fromkeys(self.role.needs, nothing))
+            progress(done, len(kinds))
+
+    def run(self, step: Step, shards: Mapping[int, Sequence[np.ndarray]]) -> dict[int, ShardResult]:
+        """From the real rows of each shard that this host needs, to those of each that it answers for."""
+        size = step.bucket // self.role.shards
+        inputs = [
+            self._global_array({shard: _pad(arrays[which], size) for shard, arrays in shards.items()}, step.bucket)
+            for which in range(len(self.layouts[step.source]))
+        ]
+        y, load = self._program(step)(self.weights[step.layer], self._count(step.tokens), *inputs)
+        y.block_until_ready()  # a host with nothing to answer must still fail, or stall, with its peers
+        results = {}
+        for rows, counts in zip(y.addressable_shards, load.addressable_shards, strict=True):
+            if (shard := self._answering.get(rows.device)) is not None:
+                real = step.rows(shard, self.role.shards)
+                results[shard] = ShardResult(np.asarray(rows.data)[: real.stop - real.start], np.asarray(counts.data)[0])
+        return results
+
+    def _kinds_of_step(self) -> list[Step]:
+        layers = {number: layer for layer, number in self._plan_number.items()}.values()
+        return [Step(*kind, tokens=0) for kind in itertools.product(layers, SOURCES, self.buckets)]
+
+    def _program(self, step: Step) -> Any:
+        key = self._plan_number[step.layer], step.bucket, step.source
+        if key not in self._programs:
+            plan = self.plans[step.layer]
+
+            def moe_step(weights: LayerWeights[jax.Array], tokens: jax.Array, x: jax.Array, *given: jax.Array) -> Any:
+                routing = TopK(*given) if step.source == "topk" else next(iter(given), None)
+                return layer_step(x, weights, plan, routing, tokens)
+
+            count = jax.ShapeDtypeStruct((), np.int32, sharding=self._everywhere)
+            rows = [
+                jax.ShapeDtypeStruct((step.bucket, width), dtype, sharding=self._tokens)
+                for width, dtype in self.layouts[step.source]
+            ]
+            program = jax.jit(moe_step, out_shardings=self._tokens)
+            self._programs[key] = program.lower(abstract_weights(plan), count, *rows).compile()
+        return self._programs[key]
+
+    def _global_array(self, shards: Mapping[int, np.ndarray], bucket: int) -> jax.Array | np.ndarray:
+        sample = next(iter(shards.values()))
+        if self.shape.devices == 1:
+            return sample  # the program's own transfer is the quickest
+        shape = (bucket, sample.shape[1])
+        return jax.make_array_from_callback(shape, self._tokens, lambda at: shards[(at[0].start or 0) // len(sample)])
+
+    def _replicated_count(self, tokens: int) -> jax.Array:
+        return jax.make_array_from_callback((), self._everywhere, lambda _: np.int32(tokens))
+
+
+def _pad(rows: np.ndarray, size: int) -> np.ndarray:
+    if len(rows) == size:
+        return rows
+    padded = np.zeros((size, rows.shape[1]), rows.dtype)
+    padded[: len(rows)] = rows
+    return padded
+
+
+def _bytes_per_device(plan: Plan) -> int:
+    leaves = jax.tree.leaves(abstract_weights(plan))
+    return sum(int(np.prod(leaf.sharding.shard_shape(leaf.shape))) * leaf.dtype.itemsize for leaf in leaves)

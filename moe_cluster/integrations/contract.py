@@ -1,0 +1,36 @@
+"""What every engine's adapter agrees with the service, in one place.
+
+The engine keeps its router and its shared expert. It sends each token's experts with their final weights, which
+include the routed scale, and the service applies exactly those to the routed experts and adds nothing.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from moe_cluster.calls import Description, Experts
+from moe_cluster.client import Client
+from moe_cluster.errors import ConfigError
+
+
+def connect(experts: Experts | str) -> Experts:
+    return Client(experts) if isinstance(experts, str) else experts
+
+
+def routed_experts(experts: Experts, layer: int, x: Any, ids: Any, weights: Any) -> Any:
+    return experts.forward(layer, x, topk_ids=ids, topk_weights=weights)
+
+
+def require_same_layer(served: Description, layer: int, engine: Mapping[str, object]) -> None:
+    """`engine` holds what the engine knows of its layer, by the names of `LayerInfo`'s fields, and `top_k`."""
+    numbers = [info.layer for info in served.layers]
+    if layer not in numbers:
+        raise ConfigError(f"the model needs layer {layer}, but the service has only layers {numbers} of {served.model}")
+    info = served.layer(layer)
+    theirs = {**vars(info), "top_k": info.routing.top_k}
+    differences = [
+        f"{name} is {value} here and {theirs[name]} there"
+        for name, value in engine.items()
+        if theirs[name] not in (value, "")  # random weights have no fingerprint
+    ]
+    if differences:
+        raise ConfigError(f"the service holds another model ({served.model}): in layer {layer}, {'; '.join(differences)}")

@@ -1,0 +1,162 @@
+"""A transformers model whose routed experts are elsewhere, and are never loaded here."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import safe_open
+from transformers.utils.hub import cached_file
+
+from moe_cluster.calls import Description, Experts, router_fingerprint
+from moe_cluster.errors import CheckpointError, ConfigError
+from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
+
+_HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
+_EXPERTS_MODULE = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
+_EXPERT_TENSORS = r"\.experts\.|\.block_sparse_moe\.(in|out)put_linear\."
+
+
+class RemoteExperts(torch.nn.Module):
+    """Stands where a block's `experts` stood, with the same call and no weights."""
+
+    def __init__(self, experts: Experts, layer: int) -> None:
+        super().__init__()
+        self.layer, self._experts = layer, experts
+
+    @torch.compiler.disable
+    def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
+        return routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
+
+    def extra_repr(self) -> str:
+        return f"layer={self.layer}"
+
+
+class RemoteLlama4Moe(torch.nn.Module):
+    """Llama 4's own block hands every expert a scaled copy of every token, so the block is replaced too."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.router, self.experts, self.shared_expert = block.router, block.experts, block.shared_expert
+
+    def forward(self, hidden_states: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        x = hidden_states.reshape(-1, hidden_states.shape[-1])
+        scores, logits = self.router(x)
+        ids = logits.topk(self.router.top_k, dim=-1).indices
+        return self.shared_expert(x) + self.experts(x, ids, scores.gather(-1, ids)), logits
+
+
+def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **options: Any) -> Any:
+    """`AutoModelForCausalLM.from_pretrained(name, **options)`, with its routed experts computed by `experts`.
+
+    `experts` is a `Client`, an address, or what `moe_cluster.load` returns. It must hold the same model.
+    """
+    name, experts = os.fspath(name), connect(experts)
+    served, hub = experts.describe(), {key: options[key] for key in _HUB_OPTIONS if key in options}
+    with _reading(name):
+        config = options.pop("config", None) or transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+        stock, config = _model_class(config, name)
+        _leave_experts_unquantised(config, name, hub)
+
+    def build_without_experts(model: Any, *arguments: Any, **keywords: Any) -> None:
+        stock.__init__(model, *arguments, **keywords)  # on the meta device: nothing is allocated yet
+        if not (blocks := moe_blocks(model)):
+            raise ConfigError(f"{name} has no MoE layer for moe-cluster to take over")
+        for layer, (_, block) in blocks.items():
+            require_same_layer(served, layer, _shapes(block, model.config.get_text_config()))
+        replace_experts(model, {layer: RemoteExperts(experts, layer) for layer in blocks})
+        model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _EXPERT_TENSORS}
+
+    # A subclass under the stock name, by which transformers looks up its key mappings. Nothing global is patched.
+    weightless: Any = type(stock.__name__, (stock,), {"__init__": build_without_experts, "__module__": stock.__module__})
+    with _reading(name):
+        loaded = weightless.from_pretrained(name, config=config, **options)
+    model = loaded[0] if isinstance(loaded, tuple) else loaded
+    model.__class__ = stock
+    _require_same_routers(model, served)
+    return loaded
+
+
+def load_tokenizer(name: str) -> Any:
+    with _reading(name):
+        return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+
+
+def moe_blocks(model: torch.nn.Module) -> dict[int, tuple[str, Any]]:
+    """The name and module of each block that has `experts`, by layer."""
+    found = ((_EXPERTS_MODULE.search(name), name.removesuffix(".experts")) for name, _ in model.named_modules())
+    return {int(match[1]): (block, model.get_submodule(block)) for match, block in found if match}
+
+
+def replace_experts(model: torch.nn.Module, replacements: dict[int, torch.nn.Module]) -> None:
+    """Each replacement is called with hidden states, expert ids and weights."""
+    for layer, (name, block) in moe_blocks(model).items():
+        block.experts = replacements[layer]
+        if type(block).__name__ == "Llama4TextMoe":
+            model.set_submodule(name, RemoteLlama4Moe(block))
+
+
+def _model_class(config: Any, name: str) -> tuple[Any, Any]:
+    """A model that also sees images is loaded as its text model, as `AutoModelForCausalLM` does."""
+    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise ConfigError(f"transformers has no causal language model for {name} ({config.model_type})")
+    stock = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if stock.config_class is not config.sub_configs.get("text_config"):
+        return stock, config
+    text = config.get_text_config()
+    if hasattr(config, "quantization_config"):
+        text.quantization_config = config.quantization_config
+    return stock, text
+
+
+def _leave_experts_unquantised(config: Any, name: str, hub: dict[str, Any]) -> None:
+    """transformers' quantisers would rebuild the experts, or ask for a GPU or a package on their account."""
+    settings = getattr(config, "quantization_config", None)
+    if not isinstance(settings, dict):
+        return
+    if all(dtype in ("F32", "F16", "BF16") for key, dtype in _stored_dtypes(name, hub) if not re.search(_EXPERT_TENSORS, key)):
+        del config.quantization_config
+    elif settings.get("quant_method") == "fp8":
+        settings["modules_to_not_convert"] = [*(settings.get("modules_to_not_convert") or ["lm_head"]), r".*\.experts"]
+
+
+def _stored_dtypes(name: str, hub: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    index = cached_file(name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False, **hub)
+    for file in set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ["model.safetensors"]:
+        with safe_open(cached_file(name, file, **hub), "pt") as tensors:
+            yield from ((key, tensors.get_slice(key).get_dtype()) for key in tensors.keys())  # noqa: SIM118
+
+
+def _router(block: Any) -> torch.Tensor:
+    return (block.router if hasattr(block, "router") else block.gate).weight
+
+
+def _shapes(block: Any, config: Any) -> dict[str, object]:
+    num_experts, hidden = _router(block).shape
+    width = block.experts.down_proj[0].numel() // hidden
+    return {"hidden": hidden, "num_experts": num_experts, "width": width, "top_k": config.num_experts_per_tok}
+
+
+def _require_same_routers(model: torch.nn.Module, served: Description) -> None:
+    """The router is the one weight that both sides hold."""
+    for layer, (_, block) in moe_blocks(model).items():
+        weight = _router(block)
+        # float16 has rounded the small values a second time, and an offloaded weight is not here to read.
+        if weight.dtype in (torch.float32, torch.bfloat16) and not weight.is_meta and model.dtype != torch.float16:
+            fingerprint = router_fingerprint(weight.detach().float().cpu().numpy())
+            require_same_layer(served, layer, {"router_fingerprint": fingerprint})
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except ConfigError:
+        raise
+    except (OSError, ValueError) as error:
+        raise CheckpointError(f"{name}: transformers cannot load it: {' '.join(str(error).split())}") from error

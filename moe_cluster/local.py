@@ -1,0 +1,90 @@
+"""The experts in the caller's own process, without Ray or gRPC."""
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from moe_cluster.arrays import like
+from moe_cluster.calls import Call, Description, Inputs, check_call
+from moe_cluster.checkpoint import Model, ModelOptions, open_model
+from moe_cluster.engine import Engine, EngineOptions
+from moe_cluster.errors import CancelledError
+from moe_cluster.layer import Choices
+from moe_cluster.planning.buckets import bucket_for
+from moe_cluster.spec import ComputeDtype, MeshShape
+from moe_cluster.steps import Step, join_results
+
+
+class LocalExperts:
+    """The same `describe` and `forward` as a `Client`. A bucket's program is compiled when it is first needed."""
+
+    def __init__(self, model: Model, options: EngineOptions) -> None:
+        devices = jax.local_devices()
+        self.engine = Engine(model, options, devices[: options.mesh.devices] if options.mesh else devices)
+        self.engine.require_room()
+        model.download()
+        with tqdm(total=len(model.specs), desc="loading layers", leave=False, disable=None) as bar:
+            self.engine.load(lambda done, total: bar.update())
+        self._description = Description(model.name, model.model_type, model.layer_infos(), self.engine.buckets)
+        self._running = threading.Lock()  # devices must all see steps in one order
+
+    def describe(self) -> Description:
+        return self._description
+
+    def forward(
+        self, layer: int, x: Any, *, router_logits: Any = None, topk_ids: Any = None, topk_weights: Any = None
+    ) -> Any:
+        """As `Client.forward`."""
+        inputs = Inputs.of(x, router_logits, topk_ids, topk_weights)
+        call = check_call(self._description.layer(layer), inputs)
+        y, largest = np.empty(call.arrays[0].shape, inputs.x.dtype), self.engine.buckets[-1]
+        for start in range(0, call.tokens, largest):
+            rows = slice(start, start + largest)
+            y[rows] = self._run(call._replace(arrays=tuple(array[rows] for array in call.arrays)))
+        return like(x, y)
+
+    def close(self) -> None:
+        """Frees the weights."""
+        with self._running:
+            self.engine.weights.clear()
+
+    def __enter__(self) -> "LocalExperts":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, call: Call) -> np.ndarray:
+        step, role = Step(call.layer, call.source, bucket_for(call.tokens, self.engine.buckets), call.tokens), self.engine.role
+        shards = {shard: [array[step.rows(shard, role.shards)] for array in call.arrays] for shard in role.needs}
+        with self._running:
+            if not self.engine.weights:
+                raise CancelledError("these experts have been closed")
+            return join_results(self.engine.run(step, shards))[0]
+
+
+def load(
+    model: str | os.PathLike[str],
+    layers: Iterable[int] | None = None,
+    *,
+    dtype: ComputeDtype | None = None,
+    quantize: str | None = None,
+    load_format: str = "safetensors",
+    revision: str | None = None,
+    token: str | None = None,
+    mesh: MeshShape | str | None = None,
+    backend: str = "auto",
+    exchange: str = "auto",
+    kernel: str = "auto",
+    max_batch_tokens: int = EngineOptions.max_batch_tokens,
+) -> LocalExperts:
+    """Loads a model's experts onto this process's JAX devices. The arguments are `moe-cluster serve`'s flags."""
+    options = ModelOptions(None if layers is None else tuple(layers), dtype, quantize, load_format, revision, token)
+    shape = MeshShape.parse(mesh) if isinstance(mesh, str) else mesh
+    engine = EngineOptions(shape, Choices(backend, exchange, kernel), max_batch_tokens)
+    return LocalExperts(open_model(os.fspath(model), options), engine)

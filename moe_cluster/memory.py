@@ -1,0 +1,34 @@
+"""Refuses a model that will not fit, before it is loaded."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from moe_cluster.errors import ConfigError
+
+_REMEDY = "serve fewer --layers, --quantize it, or use more or larger hosts (`moe-cluster plan` finds a slice)"
+
+
+def require_room(bytes_per_device: int, devices: Sequence[Any], hosts_on_machine: int) -> None:
+    """`devices` are this host's JAX devices."""
+    stats = devices[0].memory_stats() or {}
+    if "bytes_limit" not in stats:
+        require_host_memory(bytes_per_device * len(devices) * hosts_on_machine)
+    elif bytes_per_device > (free := stats["bytes_limit"] - stats.get("bytes_in_use", 0)):
+        raise _too_large(bytes_per_device, free, f"each {devices[0].device_kind}")
+
+
+def require_host_memory(needed: int) -> None:
+    free = psutil.virtual_memory().available
+    with suppress(OSError, ValueError):  # a container's limit, where there is one
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if needed > free:
+        raise _too_large(needed, free, "this machine")
+
+
+def _too_large(needed: int, free: int, where: str) -> ConfigError:
+    sizes = f"its experts need {needed / 2**30:,.1f} GiB on {where}, which has {free / 2**30:,.1f} GiB free"
+    return ConfigError(f"the model does not fit: {sizes}; {_REMEDY}")

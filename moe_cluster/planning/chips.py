@@ -1,0 +1,79 @@
+"""TPU generations and the slices that exist of each. Figures are Google's published peaks, per chip."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from moe_cluster.errors import ConfigError
+
+_FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
+_BELOW_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
+
+
+@dataclass(frozen=True)
+class Chip:
+    name: str
+    flops: float  # bfloat16, per second
+    hbm_bytes: int
+    hbm_bandwidth: float
+    ici_bandwidth: float  # all links, both directions
+    dimensions: int  # of its torus, with two links each
+    most_chips: int
+    devices: int = 1  # that JAX sees
+
+    def slices(self) -> list["Slice"]:
+        """From the smallest up; of equal sizes, the most compact first."""
+        cubes = (sides for sides in itertools.combinations_with_replacement(range(4, 25, 4), 3) if sides[0] <= 16)
+        shapes = _FLAT if self.dimensions == 2 else (*_BELOW_A_CUBE, *cubes)
+        found = [Slice(self, shape) for shape in shapes if math.prod(shape) <= self.most_chips]
+        return sorted(found, key=lambda found: (found.chips, sum(found.shape)))
+
+
+CHIPS = {
+    chip.name: chip
+    for chip in (
+        Chip("v5e", 197e12, 16 << 30, 819e9, 400e9, dimensions=2, most_chips=256),
+        Chip("v5p", 459e12, 95 << 30, 2765e9, 1200e9, dimensions=3, most_chips=6144),
+        Chip("v6e", 918e12, 32 << 30, 1638e9, 800e9, dimensions=2, most_chips=256),
+        Chip("v7x", 2307e12, 192 << 30, 7380e9, 1200e9, dimensions=3, most_chips=9216, devices=2),
+    )
+}
+
+
+@dataclass(frozen=True)
+class Slice:
+    chip: Chip
+    shape: tuple[int, ...]
+
+    @classmethod
+    def parse(cls, text: str) -> "Slice":
+        """From `v6e:4x4`."""
+        name, _, topology = text.strip().lower().partition(":")
+        chip = CHIPS.get({"v5litepod": "v5e", "tpu7x": "v7x"}.get(name, name))
+        if chip is None:
+            raise ConfigError(f"a slice is CHIP:TOPOLOGY, as in v6e:4x4, for one of {', '.join(CHIPS)}; got {text!r}")
+        for known in chip.slices():
+            if known.topology == topology:
+                return known
+        examples = ", ".join(known.topology for known in chip.slices()[:8])
+        raise ConfigError(f"{chip.name} has no topology {topology!r}; its smallest are {examples}")
+
+    @property
+    def topology(self) -> str:
+        return "x".join(map(str, self.shape))
+
+    @property
+    def chips(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def devices(self) -> int:
+        return self.chips * self.chip.devices
+
+    @property
+    def chips_per_host(self) -> int:
+        """A 2x4 also comes as two hosts of four."""
+        return self.chips if self.chips <= 8 and self.chip.dimensions == 2 else 4
+
+    def __str__(self) -> str:
+        return f"{self.chip.name}:{self.topology}"

@@ -1,0 +1,33 @@
+"""Counts token-expert pairs, for `status`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from moe_cluster.serving.replica import Geometry
+
+
+class LoadCounter:
+    def __init__(self, layers: Iterable[int], geometry: Geometry) -> None:
+        self._geometry = geometry
+        self._slots = -(-len(geometry.slot_of_expert) // geometry.expert_shards) * geometry.expert_shards
+        self._pairs = {layer: np.zeros((geometry.mesh.token_shards, self._slots), np.int64) for layer in layers}
+
+    def add(self, layer: int, load: np.ndarray) -> None:
+        self._pairs[layer] += load
+
+    def status(self) -> list[dict[str, Any]]:
+        geometry, mesh = self._geometry, self._geometry.mesh
+        width_shards = mesh.devices // mesh.data // geometry.expert_shards
+        return [
+            {
+                "layer": layer,
+                "expert_load": pairs.sum(axis=0)[geometry.slot_of_expert].tolist(),
+                "device_load": pairs.reshape(mesh.data, mesh.attn_dp, geometry.expert_shards, -1)
+                .sum(axis=(1, 3))
+                .repeat(width_shards)
+                .tolist(),
+            }
+            for layer, pairs in self._pairs.items()
+        ]

@@ -1,0 +1,253 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class DType(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    DTYPE_UNSPECIFIED: _ClassVar[DType]
+    DTYPE_FLOAT32: _ClassVar[DType]
+    DTYPE_FLOAT16: _ClassVar[DType]
+    DTYPE_BFLOAT16: _ClassVar[DType]
+    DTYPE_INT32: _ClassVar[DType]
+    DTYPE_INT64: _ClassVar[DType]
+DTYPE_UNSPECIFIED: DType
+DTYPE_FLOAT32: DType
+DTYPE_FLOAT16: DType
+DTYPE_BFLOAT16: DType
+DTYPE_INT32: DType
+DTYPE_INT64: DType
+
+class Tensor(_message.Message):
+    __slots__ = ("dtype", "shape", "data")
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    dtype: DType
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
+
+class ForwardRequest(_message.Message):
+    __slots__ = ("id", "layer", "x", "router_logits", "topk_ids", "topk_weights", "timeout_seconds", "cancel")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    X_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_LOGITS_FIELD_NUMBER: _ClassVar[int]
+    TOPK_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOPK_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    CANCEL_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    layer: int
+    x: Tensor
+    router_logits: Tensor
+    topk_ids: Tensor
+    topk_weights: Tensor
+    timeout_seconds: float
+    cancel: bool
+    def __init__(self, id: _Optional[int] = ..., layer: _Optional[int] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., router_logits: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., cancel: _Optional[bool] = ...) -> None: ...
+
+class ForwardReply(_message.Message):
+    __slots__ = ("id", "y", "queue_seconds", "compute_seconds", "error")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    Y_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    y: Tensor
+    queue_seconds: float
+    compute_seconds: float
+    error: Error
+    def __init__(self, id: _Optional[int] = ..., y: _Optional[_Union[Tensor, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+
+class Error(_message.Message):
+    __slots__ = ("code", "message")
+    CODE_FIELD_NUMBER: _ClassVar[int]
+    MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    code: int
+    message: str
+    def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class DescribeReply(_message.Message):
+    __slots__ = ("model", "model_type", "layers", "buckets", "limits")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    LIMITS_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    model_type: str
+    layers: _containers.RepeatedCompositeFieldContainer[LayerInfo]
+    buckets: _containers.RepeatedScalarFieldContainer[int]
+    limits: Limits
+    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+
+class LayerInfo(_message.Message):
+    __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    HIDDEN_FIELD_NUMBER: _ClassVar[int]
+    NUM_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    ROUTING_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    GATES_ON_FIELD_NUMBER: _ClassVar[int]
+    SHARED_WIDTH_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FORMAT_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    hidden: int
+    num_experts: int
+    width: int
+    routing: Routing
+    activation: str
+    gates_on: str
+    shared_width: int
+    dtype: str
+    weight_format: str
+    router_fingerprint: str
+    def __init__(self, layer: _Optional[int] = ..., hidden: _Optional[int] = ..., num_experts: _Optional[int] = ..., width: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., activation: _Optional[str] = ..., gates_on: _Optional[str] = ..., shared_width: _Optional[int] = ..., dtype: _Optional[str] = ..., weight_format: _Optional[str] = ..., router_fingerprint: _Optional[str] = ...) -> None: ...
+
+class Routing(_message.Message):
+    __slots__ = ("top_k", "score", "select_first", "renormalize", "scale", "router_bias", "selection_bias", "groups", "top_groups", "group_score")
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    SCORE_FIELD_NUMBER: _ClassVar[int]
+    SELECT_FIRST_FIELD_NUMBER: _ClassVar[int]
+    RENORMALIZE_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_BIAS_FIELD_NUMBER: _ClassVar[int]
+    SELECTION_BIAS_FIELD_NUMBER: _ClassVar[int]
+    GROUPS_FIELD_NUMBER: _ClassVar[int]
+    TOP_GROUPS_FIELD_NUMBER: _ClassVar[int]
+    GROUP_SCORE_FIELD_NUMBER: _ClassVar[int]
+    top_k: int
+    score: str
+    select_first: bool
+    renormalize: bool
+    scale: float
+    router_bias: bool
+    selection_bias: bool
+    groups: int
+    top_groups: int
+    group_score: str
+    def __init__(self, top_k: _Optional[int] = ..., score: _Optional[str] = ..., select_first: _Optional[bool] = ..., renormalize: _Optional[bool] = ..., scale: _Optional[float] = ..., router_bias: _Optional[bool] = ..., selection_bias: _Optional[bool] = ..., groups: _Optional[int] = ..., top_groups: _Optional[int] = ..., group_score: _Optional[str] = ...) -> None: ...
+
+class Limits(_message.Message):
+    __slots__ = ("max_message_bytes", "max_request_tokens", "max_queued_bytes")
+    MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_REQUEST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    max_message_bytes: int
+    max_request_tokens: int
+    max_queued_bytes: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_request_tokens: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ...) -> None: ...
+
+class StatusRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StatusReply(_message.Message):
+    __slots__ = ("model", "replicas", "layers", "traffic", "dashboard")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REPLICAS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    DASHBOARD_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    replicas: _containers.RepeatedCompositeFieldContainer[Replica]
+    layers: _containers.RepeatedCompositeFieldContainer[LayerLoad]
+    traffic: Traffic
+    dashboard: str
+    def __init__(self, model: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[LayerLoad, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., dashboard: _Optional[str] = ...) -> None: ...
+
+class Replica(_message.Message):
+    __slots__ = ("state", "generation", "hosts", "last_error", "platform", "mesh", "kernel", "paths", "weight_bytes", "excluded")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_FIELD_NUMBER: _ClassVar[int]
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_ERROR_FIELD_NUMBER: _ClassVar[int]
+    PLATFORM_FIELD_NUMBER: _ClassVar[int]
+    MESH_FIELD_NUMBER: _ClassVar[int]
+    KERNEL_FIELD_NUMBER: _ClassVar[int]
+    PATHS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    EXCLUDED_FIELD_NUMBER: _ClassVar[int]
+    state: str
+    generation: int
+    hosts: _containers.RepeatedCompositeFieldContainer[Host]
+    last_error: str
+    platform: str
+    mesh: str
+    kernel: str
+    paths: _containers.RepeatedCompositeFieldContainer[Path]
+    weight_bytes: int
+    excluded: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, state: _Optional[str] = ..., generation: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[Host, _Mapping]]] = ..., last_error: _Optional[str] = ..., platform: _Optional[str] = ..., mesh: _Optional[str] = ..., kernel: _Optional[str] = ..., paths: _Optional[_Iterable[_Union[Path, _Mapping]]] = ..., weight_bytes: _Optional[int] = ..., excluded: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Path(_message.Message):
+    __slots__ = ("bucket", "backend", "exchange", "reason")
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    EXCHANGE_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    bucket: int
+    backend: str
+    exchange: str
+    reason: str
+    def __init__(self, bucket: _Optional[int] = ..., backend: _Optional[str] = ..., exchange: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
+class Host(_message.Message):
+    __slots__ = ("rank", "pid", "node", "address", "process_index", "devices", "bytes_read", "compiles", "cache_hits")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PROCESS_INDEX_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_READ_FIELD_NUMBER: _ClassVar[int]
+    COMPILES_FIELD_NUMBER: _ClassVar[int]
+    CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    pid: int
+    node: str
+    address: str
+    process_index: int
+    devices: _containers.RepeatedScalarFieldContainer[int]
+    bytes_read: int
+    compiles: int
+    cache_hits: int
+    def __init__(self, rank: _Optional[int] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., address: _Optional[str] = ..., process_index: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., bytes_read: _Optional[int] = ..., compiles: _Optional[int] = ..., cache_hits: _Optional[int] = ...) -> None: ...
+
+class LayerLoad(_message.Message):
+    __slots__ = ("layer", "expert_load", "device_load")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    EXPERT_LOAD_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_LOAD_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    expert_load: _containers.RepeatedScalarFieldContainer[int]
+    device_load: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, layer: _Optional[int] = ..., expert_load: _Optional[_Iterable[int]] = ..., device_load: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Traffic(_message.Message):
+    __slots__ = ("requests", "steps", "tokens", "padding_tokens", "queued_bytes")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PADDING_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    steps: int
+    tokens: int
+    padding_tokens: int
+    queued_bytes: int
+    def __init__(self, requests: _Optional[int] = ..., steps: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., queued_bytes: _Optional[int] = ...) -> None: ...
