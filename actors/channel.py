@@ -61,7 +61,9 @@ class HostEnd:
 class FrontEnd:
     """Lives in the event loop, and runs one step at a time."""
 
-    def __init__(self, endpoints: Sequence[Endpoint], key: bytes, timeout: float, on_stall: Callable[[str], None]) -> None:
+    def __init__(
+        self, endpoints: Sequence[Endpoint], key: bytes, timeout: float, on_stall: Callable[[str], None]
+    ) -> None:
         self.compiles: dict[int, int] = {}  # by rank, as of the last step
         self._roles = [endpoint.role for endpoint in endpoints]
         self._timeout, self._on_stall = timeout, on_stall

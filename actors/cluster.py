@@ -47,7 +47,9 @@ def existing_cluster(address: str) -> Iterator[Dashboard]:
         context = ray.init(address, logging_level=logging.ERROR)
     except Exception as error:
         remedy = "run this on one of its nodes, with its Ray version and authentication settings"
-        raise ClusterError(f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}; {remedy}") from None
+        raise ClusterError(
+            f"cannot join the Ray cluster at {address}: {' '.join(str(error).split())}; {remedy}"
+        ) from None
     try:
         yield Dashboard(f"http://{context.dashboard_url}" if context.dashboard_url else "")
     finally:
@@ -84,7 +86,9 @@ def embedded_cluster(hosts: int, dashboard: bool) -> Iterator[Dashboard]:
                 runtime_env={"env_vars": {"HOME": usual_home}},  # hosts need the user's caches and credentials
                 _temp_dir=str(home),
             )
-        yield Dashboard(f"http://{context.dashboard_url}", str(home / "token")) if context.dashboard_url else Dashboard()
+        yield (
+            Dashboard(f"http://{context.dashboard_url}", str(home / "token")) if context.dashboard_url else Dashboard()
+        )
     finally:
         ours = set(psutil.Process().children(recursive=True)) - earlier
         ray.shutdown()

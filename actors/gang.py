@@ -138,7 +138,9 @@ async def _follow(stage: str, actors: Sequence[Any], patience: float) -> None:
             async with asyncio.timeout(patience) as stall:
                 while True:
                     await asyncio.sleep(0.25)
-                    now = await asyncio.gather(*(_on_host(rank, stage, a.progress.remote()) for rank, a in enumerate(actors)))
+                    now = await asyncio.gather(
+                        *(_on_host(rank, stage, a.progress.remote()) for rank, a in enumerate(actors))
+                    )
                     if now != seen:
                         stall.reschedule(asyncio.get_running_loop().time() + patience)
                     seen = now

@@ -48,7 +48,9 @@ class Host:
         engine.require_room()
         plan, experts = next(iter(engine.plans.values())), model.first_spec.num_experts
         shards = plan.size(plan.expert_axes)
-        return Geometry(engine.shape, engine.buckets, shards, slot_of_expert(default_placement(experts, shards), experts))
+        return Geometry(
+            engine.shape, engine.buckets, shards, slot_of_expert(default_placement(experts, shards), experts)
+        )
 
     def load(self) -> None:
         self._engine.load(self._report)

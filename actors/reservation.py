@@ -31,7 +31,11 @@ async def reserve(wanted: Slice | int, name: str, timeout: float) -> Reservation
 
     def work() -> None:
         try:
-            reservation = _reserve_slice(wanted, name, timeout) if isinstance(wanted, Slice) else _reserve_hosts(wanted, name, timeout)
+            reservation = (
+                _reserve_slice(wanted, name, timeout)
+                if isinstance(wanted, Slice)
+                else _reserve_hosts(wanted, name, timeout)
+            )
         except Exception as error:
             if result.set_running_or_notify_cancel():
                 result.set_exception(error)
@@ -54,7 +58,11 @@ def _reserve_slice(wanted: Slice, name: str, timeout: float) -> Reservation:
     version, deadline = _RAY_NAMES.get(wanted.chip.name, wanted.chip.name), time.monotonic() + timeout
     kind = {"ray.io/accelerator-type": f"TPU-{version.upper()}", "ray.io/tpu-topology": wanted.topology}
     # A 2x4 is one host of eight chips or two of four, and only the nodes know which.
-    sizes = [int(node["Resources"].get("TPU", 0)) for node in ray.nodes() if node["Alive"] and kind.items() <= node["Labels"].items()]
+    sizes = [
+        int(node["Resources"].get("TPU", 0))
+        for node in ray.nodes()
+        if node["Alive"] and kind.items() <= node["Labels"].items()
+    ]
     chips_per_host = sizes[0] if wanted.topology == "2x4" and sizes else wanted.chips_per_host
     with suppress(TimeoutError):
         held = slice_placement_group(

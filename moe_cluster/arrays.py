@@ -47,4 +47,6 @@ def _is_torch(value: Any) -> bool:
 
 def _from_torch(tensor: Any) -> np.ndarray:
     torch, tensor = sys.modules["torch"], tensor.detach().cpu()
-    return tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    return (
+        tensor.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
+    )

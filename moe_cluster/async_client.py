@@ -9,7 +9,15 @@ from moe_cluster.arrays import like
 from moe_cluster.calls import Description, Inputs, Limits
 from moe_cluster.errors import CancelledError
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.calling import DEFAULT_TIMEOUT, Deadline, channel_options, is_small, joined, our_errors, requests_for
+from moe_cluster.wire.calling import (
+    DEFAULT_TIMEOUT,
+    Deadline,
+    channel_options,
+    is_small,
+    joined,
+    our_errors,
+    requests_for,
+)
 from moe_cluster.wire.codec import read_description, to_dict
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
 from moe_cluster.wire.streams import AsyncStream

@@ -100,7 +100,9 @@ class Inputs(NamedTuple):
         leading = self.x.shape[:-1]
         for field, array in zip(self._fields, self, strict=True):
             if array is not None and (array.ndim == 0 or array.shape[:-1] not in (leading, (math.prod(leading),))):
-                raise InvalidArgumentError(f"{field}: expected leading dimensions {list(leading)}, as x has, got shape {list(array.shape)}")
+                raise InvalidArgumentError(
+                    f"{field}: expected leading dimensions {list(leading)}, as x has, got shape {list(array.shape)}"
+                )
         return Inputs(*(None if a is None else a.reshape(math.prod(leading), a.shape[-1]) for a in self))  # type: ignore[arg-type]
 
 
@@ -119,7 +121,11 @@ class Call(NamedTuple):
 def row_layout(info: LayerInfo, source: Source) -> list[tuple[int, np.dtype]]:
     """The width and dtype of each of a `Call`'s arrays."""
     float32, top_k = np.dtype(np.float32), info.routing.top_k
-    routing = {"router": [], "logits": [(info.num_experts, float32)], "topk": [(top_k, np.dtype(np.int32)), (top_k, float32)]}
+    routing = {
+        "router": [],
+        "logits": [(info.num_experts, float32)],
+        "topk": [(top_k, np.dtype(np.int32)), (top_k, float32)],
+    }
     return [(info.hidden, FLOATS[info.dtype]), *routing[source]]
 
 

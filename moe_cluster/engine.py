@@ -57,7 +57,9 @@ class Engine:
         self._count = functools.lru_cache(maxsize=4096)(self._replicated_count)
 
         shards = self.shape.token_shards
-        shard_of = {device: index[0].start or 0 for device, index in self._tokens.devices_indices_map((shards,)).items()}
+        shard_of = {
+            device: index[0].start or 0 for device, index in self._tokens.devices_indices_map((shards,)).items()
+        }
         holder = {shard_of[device]: device for device in reversed(list(mesh.devices.flat))}
         ours = self._tokens.addressable_devices
         self._answering = {device: shard for shard, device in sorted(holder.items()) if device in ours}
@@ -111,7 +113,9 @@ class Engine:
         for rows, counts in zip(y.addressable_shards, load.addressable_shards, strict=True):
             if (shard := self._answering.get(rows.device)) is not None:
                 real = step.rows(shard, self.role.shards)
-                results[shard] = ShardResult(np.asarray(rows.data)[: real.stop - real.start], np.asarray(counts.data)[0])
+                results[shard] = ShardResult(
+                    np.asarray(rows.data)[: real.stop - real.start], np.asarray(counts.data)[0]
+                )
         return results
 
     def _kinds_of_step(self) -> list[Step]:

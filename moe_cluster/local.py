@@ -60,7 +60,10 @@ class LocalExperts:
         self.close()
 
     def _run(self, call: Call) -> np.ndarray:
-        step, role = Step(call.layer, call.source, bucket_for(call.tokens, self.engine.buckets), call.tokens), self.engine.role
+        step, role = (
+            Step(call.layer, call.source, bucket_for(call.tokens, self.engine.buckets), call.tokens),
+            self.engine.role,
+        )
         shards = {shard: [array[step.rows(shard, role.shards)] for array in call.arrays] for shard in role.needs}
         with self._running:
             if not self.engine.weights:

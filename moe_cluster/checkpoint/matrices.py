@@ -93,7 +93,9 @@ def find_matrix(tensors: Tensors, wanted: Wanted, block: tuple[int, int]) -> Sto
         scales = _find_scales(tensors, tensor, name)
         if scales.dtype not in _EXPONENTS:
             raise tensors.error(scales, f"is {scales.dtype}, as in NVFP4 or int4, not MXFP4's exponents; {READABLE}")
-        return StoredMatrix(MXFP4, values, Grid(_with_shape(tensors, scales, (*stack, outputs, blocks)), outputs, blocks), 1, bias)
+        return StoredMatrix(
+            MXFP4, values, Grid(_with_shape(tensors, scales, (*stack, outputs, blocks)), outputs, blocks), 1, bias
+        )
     if tensor.dtype not in _FLOATS | _BYTES:
         raise tensors.error(tensor, f"is {tensor.dtype}, which moe-cluster does not read; {READABLE}")
 

@@ -40,7 +40,9 @@ class CheckpointReader:
         hidden, formats = slice(0, self.spec.hidden), spec.formats
 
         def read(matrix: StoredMatrix, rows: slice, columns: slice) -> tuple[Matrix, np.ndarray | None]:
-            return matrix.read(self.tensors, stored.index, rows, columns), matrix.read_bias(self.tensors, stored.index, rows)
+            return matrix.read(self.tensors, stored.index, rows, columns), matrix.read_bias(
+                self.tensors, stored.index, rows
+            )
 
         if stored.interleaved:
             both, bias = read(stored.gate, slice(2 * width.start, 2 * width.stop), hidden)

@@ -24,7 +24,13 @@ def read_scheme(config: Config) -> Scheme:
     if not settings:
         return Scheme()
     method = settings.get("quant_method") if isinstance(settings, dict) else None
-    readers = {"fp8": _fp8, "fbgemm_fp8": _channel_fp8, "mxfp4": _mxfp4, "compressed-tensors": _compressed, "quark": _quark}
+    readers = {
+        "fp8": _fp8,
+        "fbgemm_fp8": _channel_fp8,
+        "mxfp4": _mxfp4,
+        "compressed-tensors": _compressed,
+        "quark": _quark,
+    }
     try:
         scheme = readers[method](settings) if method in readers else str(method or "an unnamed method")
     except (AttributeError, KeyError, TypeError, ValueError):

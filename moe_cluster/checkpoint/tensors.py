@@ -86,7 +86,11 @@ class Tensors:
         rows, columns = range(height)[part[1]], range(width)[part[2]]
         start = tensor.start + ((part[0] * height + rows.start) * width + columns.start) * dtype.itemsize
         span = ((len(rows) - 1) * width + len(columns)) * dtype.itemsize
-        layout = {"shape": (len(rows), len(columns)), "dtype": dtype, "strides": (width * dtype.itemsize, dtype.itemsize)}
+        layout = {
+            "shape": (len(rows), len(columns)),
+            "dtype": dtype,
+            "strides": (width * dtype.itemsize, dtype.itemsize),
+        }
         path = self.store.local_path(tensor.file) if len(rows) > 1 and len(columns) < width else None
         if path is None:  # a remote store would charge a request for each row, so the gaps come too
             array, count = np.ndarray(buffer=self.store.read(tensor.file, start, start + span), **layout), span  # type: ignore[call-overload]
@@ -132,7 +136,10 @@ def _read_header(store: Store, file: str) -> dict[str, Tensor]:
             first, last = entry["data_offsets"]
             tensor = tensors[name] = Tensor(name, file, entry["dtype"], tuple(entry["shape"]), data_start + first)
             end = max(end, data_start + last)
-            if tensor.dtype in DTYPES and last - first != math.prod(tensor.shape) * np.dtype(DTYPES[tensor.dtype]).itemsize:
+            if (
+                tensor.dtype in DTYPES
+                and last - first != math.prod(tensor.shape) * np.dtype(DTYPES[tensor.dtype]).itemsize
+            ):
                 raise fault(f"its header gives {name} a size that does not fit its shape")
     except (ValueError, TypeError, KeyError, AttributeError):
         raise fault("its safetensors header is damaged") from None

@@ -38,7 +38,10 @@ def run(options: argparse.Namespace) -> None:
         model = from_pretrained(options.model, client)
         _answer(model, load_tokenizer(options.model), options)
         if dashboard := client.status()["dashboard"]:
-            print(f"Ray dashboard: {dashboard}{'' if options.address else ' (it ends with this command)'}", file=sys.stderr)
+            print(
+                f"Ray dashboard: {dashboard}{'' if options.address else ' (it ends with this command)'}",
+                file=sys.stderr,
+            )
 
 
 @contextmanager
@@ -74,6 +77,8 @@ def _answer(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
         inputs = tokenizer(options.prompt, return_tensors="pt", return_token_type_ids=False)
     streamer = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
     model.generate(**inputs, max_new_tokens=options.max_new_tokens, streamer=streamer)
-    report = f"\n{inputs['input_ids'].shape[1]} prompt tokens in {times[1] - times[0]:.2f} s; {len(times) - 1} new tokens"
+    report = (
+        f"\n{inputs['input_ids'].shape[1]} prompt tokens in {times[1] - times[0]:.2f} s; {len(times) - 1} new tokens"
+    )
     rate = f" at {(len(times) - 2) / (times[-1] - times[1]):.1f} tokens/s" if len(times) > 2 else ""
     print(report + rate, file=sys.stderr)

@@ -28,7 +28,9 @@ def launch(options: argparse.Namespace) -> None:
     _check_early(model, options)
     if not options.ray_address:
         model.download()
-    cluster = existing_cluster(options.ray_address) if options.ray_address else embedded_cluster(hosts, options.dashboard)
+    cluster = (
+        existing_cluster(options.ray_address) if options.ray_address else embedded_cluster(hosts, options.dashboard)
+    )
     out = sys.stdout
     # Ray relays the hosts' output to standard output, which is for the ready line alone.
     with redirect_stdout(sys.stderr), suppress(KeyboardInterrupt, asyncio.CancelledError), cluster as dashboard:
@@ -63,11 +65,15 @@ async def _serve(model: Model, options: argparse.Namespace, dashboard: Dashboard
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
     if dashboard.url:
-        log.info("Ray dashboard: %s%s", dashboard.url, dashboard.token_file and f" (its token is in {dashboard.token_file})")
+        log.info(
+            "Ray dashboard: %s%s", dashboard.url, dashboard.token_file and f" (its token is in {dashboard.token_file})"
+        )
     spec = GangSpec(
         model,
         options.cache_dir,
-        EngineOptions(options.mesh, Choices(options.backend, options.exchange, options.kernel), options.max_batch_tokens),
+        EngineOptions(
+            options.mesh, Choices(options.backend, options.exchange, options.kernel), options.max_batch_tokens
+        ),
         hosts=options.tpu or options.hosts or 1,
         platform=options.platform,
         cpu_devices=options.devices_per_host or 1,
@@ -75,7 +81,9 @@ async def _serve(model: Model, options: argparse.Namespace, dashboard: Dashboard
         start_timeout=options.start_timeout,
     )
     # A request can double in size on its way to the compute dtype, and must still fit an empty queue.
-    limits = Limits(min(Limits.max_message_bytes, options.max_queued_bytes // 4), max_queued_bytes=options.max_queued_bytes)
+    limits = Limits(
+        min(Limits.max_message_bytes, options.max_queued_bytes // 4), max_queued_bytes=options.max_queued_bytes
+    )
     server, supervisor = Server(options.listen, options.port, limits), Supervisor(spec)
     try:
         layers = model.layer_infos()

@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     count = whole_number(1)
     parser.add_argument("model", nargs="?", metavar="MODEL", help="a Hugging Face name, a folder or an fsspec URL")
     parser.add_argument("--config", metavar="FILE", help="YAML or JSON with any of these settings")
-    parser.add_argument("--load-format", choices=("safetensors", "dummy"), default="safetensors", help="dummy: random weights")
+    parser.add_argument(
+        "--load-format", choices=("safetensors", "dummy"), default="safetensors", help="dummy: random weights"
+    )
     add_model_flags(parser)
     add_layout_flags(parser)
 
@@ -28,18 +30,40 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--devices-per-host", type=count, metavar="N", help="on the CPU platform; default: 1")
     add("--ray-address", metavar="ADDRESS", help="an existing Ray cluster, instead of an embedded one")
     add("--tpu", type=parsed_by(Slice.parse), metavar="CHIP:TOPOLOGY", help="a whole slice of that cluster, as v6e:4x4")
-    add("--platform", choices=("cpu", "tpu", "cuda"), help="what the hosts compute on; default: tpu with --tpu, else cpu")
+    add(
+        "--platform",
+        choices=("cpu", "tpu", "cuda"),
+        help="what the hosts compute on; default: tpu with --tpu, else cpu",
+    )
     add("--kernel", default="auto", help="auto, xla, pallas, cpu or cpu:INSTRUCTION_SET")
     add("--cache-dir", metavar="DIR", help="for compiled programs and tuning; all hosts must see the same one")
-    add("--step-timeout", type=seconds, default=60.0, metavar="SECONDS", help="before the hosts are restarted (%(default)g)")
-    add("--start-timeout", type=seconds, default=300.0, metavar="SECONDS", help="to find hosts, or without progress (%(default)g)")
+    add(
+        "--step-timeout",
+        type=seconds,
+        default=60.0,
+        metavar="SECONDS",
+        help="before the hosts are restarted (%(default)g)",
+    )
+    add(
+        "--start-timeout",
+        type=seconds,
+        default=300.0,
+        metavar="SECONDS",
+        help="to find hosts, or without progress (%(default)g)",
+    )
     add("--dashboard", action=argparse.BooleanOptionalAction, default=True, help="the embedded cluster's Ray dashboard")
 
     add = parser.add_argument_group("front-end").add_argument
     add("--port", type=whole_number(0, 65535), default=50051, metavar="P", help="0: any free one (%(default)s)")
     add("--listen", default="127.0.0.1", metavar="IP", help="any but loopback needs --insecure (%(default)s)")
     add("--insecure", action="store_true", help="let anyone who can reach the port use the service")
-    add("--max-queued-bytes", type=whole_number(1 << 20), default=Limits.max_queued_bytes, metavar="N", help="(%(default)s)")
+    add(
+        "--max-queued-bytes",
+        type=whole_number(1 << 20),
+        default=Limits.max_queued_bytes,
+        metavar="N",
+        help="(%(default)s)",
+    )
     add("--until-stdin-closes", action="store_true", help="stop when the program that started this one ends")
 
 
@@ -65,7 +89,9 @@ def _check(options: argparse.Namespace) -> None:
     if not options.model:
         raise ConfigError("name a MODEL, on the command line or as `model` in the --config file")
     if options.tpu and not options.ray_address:
-        raise ConfigError("--tpu reserves a slice of a Ray cluster: add --ray-address, or on one TPU VM use --platform tpu")
+        raise ConfigError(
+            "--tpu reserves a slice of a Ray cluster: add --ray-address, or on one TPU VM use --platform tpu"
+        )
     if options.tpu and options.hosts:
         raise ConfigError("--tpu decides the number of hosts: leave out --hosts")
     on_cpu = options.platform == "cpu" or not (options.platform or options.tpu)
@@ -78,7 +104,9 @@ def _check(options: argparse.Namespace) -> None:
     except ValueError:
         raise ConfigError(f"--listen takes an IP address, got {options.listen!r}") from None
     if not loopback and not options.insecure:
-        raise ConfigError(f"on {options.listen} anyone who reaches the port can use the service: add --insecure to allow it")
+        raise ConfigError(
+            f"on {options.listen} anyone who reaches the port can use the service: add --insecure to allow it"
+        )
 
 
 def _stop_with_stdin() -> None:

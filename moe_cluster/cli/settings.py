@@ -10,11 +10,15 @@ from moe_cluster.extras import needs_extra
 VERSION = 1
 
 
-def with_config_file(parser: argparse.ArgumentParser, arguments: list[str], given: argparse.Namespace) -> argparse.Namespace:
+def with_config_file(
+    parser: argparse.ArgumentParser, arguments: list[str], given: argparse.Namespace
+) -> argparse.Namespace:
     path = Path(given.config).expanduser()
     settings = _read(path)
     if (found := settings.pop("version", str(VERSION))) != str(VERSION):
-        raise ConfigError(f"{path}: version {found} is not one that this release reads ({VERSION}); upgrade moe-cluster")
+        raise ConfigError(
+            f"{path}: version {found} is not one that this release reads ({VERSION}); upgrade moe-cluster"
+        )
     actions = {action.dest: action for action in parser._actions if action.dest not in ("help", "config")}
     for key, value in settings.items():
         if key not in actions:

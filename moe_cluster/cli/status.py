@@ -26,9 +26,16 @@ def render(status: dict[str, Any]) -> list[str]:
     if status["dashboard"]:
         lines.append(f"Ray dashboard: {status['dashboard']}")
     traffic = "{requests:,} requests, {tokens:,} tokens and {padding_tokens:,} of padding in {steps:,} steps"
-    lines += [traffic.format(**status["traffic"]), "", "layer         pairs  busiest expert  busiest device  (over the mean)"]
+    lines += [
+        traffic.format(**status["traffic"]),
+        "",
+        "layer         pairs  busiest expert  busiest device  (over the mean)",
+    ]
     for layer in status["layers"]:
-        ratios = (f"{max(load) * len(load) / sum(load):.2f}" if any(load) else "-" for load in (layer["expert_load"], layer["device_load"]))
+        ratios = (
+            f"{max(load) * len(load) / sum(load):.2f}" if any(load) else "-"
+            for load in (layer["expert_load"], layer["device_load"])
+        )
         lines.append("{:5}  {:12,}  {:>14}  {:>14}".format(layer["layer"], sum(layer["expert_load"]), *ratios))
     return lines
 
@@ -36,8 +43,15 @@ def render(status: dict[str, Any]) -> list[str]:
 def _replica(replica: dict[str, Any]) -> list[str]:
     lines = [f"  last failure: {replica['last_error']}"] if replica["last_error"] else []
     if replica["mesh"]:
-        lines.append("  {platform} mesh {mesh}, kernel {kernel}".format(**replica) + f", {replica['weight_bytes'] / 2**20:,.0f} MiB of weights a device")
-    for path, run in itertools.groupby(replica["paths"], lambda path: "{backend} with {exchange} ({reason})".format(**path)):
+        lines.append(
+            "  {platform} mesh {mesh}, kernel {kernel}".format(**replica)
+            + f", {replica['weight_bytes'] / 2**20:,.0f} MiB of weights a device"
+        )
+    for path, run in itertools.groupby(
+        replica["paths"], lambda path: "{backend} with {exchange} ({reason})".format(**path)
+    ):
         lines.append(f"  up to {list(run)[-1]['bucket']} tokens: {path}")
     lines += [f"  out of service: {path}" for path in replica["excluded"]]
-    return lines + ["  host {rank}: pid {pid} on {address}, devices {devices}".format(**host) for host in replica["hosts"]]
+    return lines + [
+        "  host {rank}: pid {pid} on {address}, devices {devices}".format(**host) for host in replica["hosts"]
+    ]

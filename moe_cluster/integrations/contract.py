@@ -33,4 +33,6 @@ def require_same_layer(served: Description, layer: int, engine: Mapping[str, obj
         if theirs[name] not in (value, "")  # random weights have no fingerprint
     ]
     if differences:
-        raise ConfigError(f"the service holds another model ({served.model}): in layer {layer}, {'; '.join(differences)}")
+        raise ConfigError(
+            f"the service holds another model ({served.model}): in layer {layer}, {'; '.join(differences)}"
+        )

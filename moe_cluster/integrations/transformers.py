@@ -30,7 +30,9 @@ class RemoteExperts(torch.nn.Module):
         self.layer, self._experts = layer, experts
 
     @torch.compiler.disable
-    def forward(self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor) -> torch.Tensor:
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
         return routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
@@ -59,7 +61,9 @@ def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **opti
     name, experts = os.fspath(name), connect(experts)
     served, hub = experts.describe(), {key: options[key] for key in _HUB_OPTIONS if key in options}
     with _reading(name):
-        config = options.pop("config", None) or transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+        config = options.pop("config", None) or transformers.AutoConfig.from_pretrained(
+            name, trust_remote_code=False, **hub
+        )
         stock, config = _model_class(config, name)
         _leave_experts_unquantised(config, name, hub)
 
@@ -73,7 +77,9 @@ def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **opti
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _EXPERT_TENSORS}
 
     # A subclass under the stock name, by which transformers looks up its key mappings. Nothing global is patched.
-    weightless: Any = type(stock.__name__, (stock,), {"__init__": build_without_experts, "__module__": stock.__module__})
+    weightless: Any = type(
+        stock.__name__, (stock,), {"__init__": build_without_experts, "__module__": stock.__module__}
+    )
     with _reading(name):
         loaded = weightless.from_pretrained(name, config=config, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
@@ -119,7 +125,11 @@ def _leave_experts_unquantised(config: Any, name: str, hub: dict[str, Any]) -> N
     settings = getattr(config, "quantization_config", None)
     if not isinstance(settings, dict):
         return
-    if all(dtype in ("F32", "F16", "BF16") for key, dtype in _stored_dtypes(name, hub) if not re.search(_EXPERT_TENSORS, key)):
+    if all(
+        dtype in ("F32", "F16", "BF16")
+        for key, dtype in _stored_dtypes(name, hub)
+        if not re.search(_EXPERT_TENSORS, key)
+    ):
         del config.quantization_config
     elif settings.get("quant_method") == "fp8":
         settings["modules_to_not_convert"] = [*(settings.get("modules_to_not_convert") or ["lm_head"]), r".*\.experts"]

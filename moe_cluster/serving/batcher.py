@@ -65,7 +65,9 @@ class Batcher:
         request = _Request(call, loop.create_future())
         size = sum(array.nbytes for array in call.arrays) + _REQUEST_OVERHEAD
         if self.traffic.queued_bytes + size > self._max_queued_bytes:
-            raise ResourceExhaustedError(f"the queue is full (max_queued_bytes is {self._max_queued_bytes}); retry soon")
+            raise ResourceExhaustedError(
+                f"the queue is full (max_queued_bytes is {self._max_queued_bytes}); retry soon"
+            )
         self.traffic.requests += 1
         if call.tokens == 0:
             request.future.set_result(Answer(call.arrays[0], 0, 0))
@@ -122,7 +124,9 @@ class Batcher:
             if not isinstance(error, Error):
                 log.exception("a step failed")
             for request, _ in pieces:
-                _fail(request, error if isinstance(error, Error) else InternalError("a step failed; see the server's log"))
+                _fail(
+                    request, error if isinstance(error, Error) else InternalError("a step failed; see the server's log")
+                )
             return
         self.load.add(step.layer, load)
         self.traffic.steps += 1

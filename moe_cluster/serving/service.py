@@ -41,7 +41,9 @@ class _Accepted(NamedTuple):
 
 
 class Service:
-    def __init__(self, description: Description, batcher: Batcher, cluster_status: Callable[[], dict[str, Any]]) -> None:
+    def __init__(
+        self, description: Description, batcher: Batcher, cluster_status: Callable[[], dict[str, Any]]
+    ) -> None:
         self._description, self._batcher, self._cluster_status = description, batcher, cluster_status
         self._limits = description.limits or Limits()
 
@@ -69,7 +71,9 @@ class Service:
             raise InvalidArgumentError(f"timeout_seconds: expected 0 or more, got {request.timeout_seconds}")
         info, inputs = self._description.layer(request.layer), read_inputs(request)
         if (tokens := inputs.x.size // info.hidden) > self._limits.max_request_tokens:
-            raise ResourceExhaustedError(f"x: {tokens} tokens, but max_request_tokens is {self._limits.max_request_tokens}")
+            raise ResourceExhaustedError(
+                f"x: {tokens} tokens, but max_request_tokens is {self._limits.max_request_tokens}"
+            )
         answer = self._batcher.submit(check_call(info, inputs), request.timeout_seconds or None)
         return _Accepted(request.id, inputs.x.shape, inputs.x.dtype, answer)
 

@@ -81,7 +81,9 @@ def read_reply(reply: pb.ForwardReply) -> np.ndarray:
 def read_description(reply: pb.DescribeReply) -> Description:
     fields = to_dict(reply)
     layers = tuple(LayerInfo(**layer | {"routing": Routing(**layer["routing"])}) for layer in fields["layers"])
-    return Description(**fields | {"layers": layers, "buckets": tuple(reply.buckets), "limits": Limits(**fields["limits"])})
+    return Description(
+        **fields | {"layers": layers, "buckets": tuple(reply.buckets), "limits": Limits(**fields["limits"])}
+    )
 
 
 def to_dict(message: Message) -> dict[str, Any]:

@@ -1,0 +1,149 @@
+"""Checkpoints as people really have them give the same layer."""
+
+import hashlib
+import http.server
+import json
+import pickle
+import threading
+from contextlib import contextmanager
+
+import huggingface_hub
+import numpy as np
+import pytest
+
+import moe_cluster
+from moe_cluster.checkpoint import ModelOptions, open_model
+from tests.checkpoints import edit_config, edit_tensors
+
+COMMIT = "1" * 40
+
+
+def contents(name, **options):
+    """Layer 2, as a host that was sent the model would read it."""
+    model = pickle.loads(pickle.dumps(open_model(name, ModelOptions(**options))))
+    reader = model.reader(2)
+    experts = [reader.expert(index, slice(8, 24)) for index in (0, 7)]
+    matrices = [matrix.values for expert in experts for matrix in (expert.gate, expert.up, expert.down)]
+    return model.specs[2], [array.tolist() for array in (reader.router().weight, *matrices)]
+
+
+@pytest.fixture(scope="module")
+def expected(pristine):
+    return contents(pristine / "single")
+
+
+def test_shards_with_an_index_and_only_those_that_are_needed(sharded, expected):
+    assert contents(sharded) == expected
+    files = json.loads((sharded / "model.safetensors.index.json").read_text())["weight_map"]
+    unneeded = set(files.values()) - {file for name, file in files.items() if "layers.2.mlp" in name}
+    assert unneeded
+    for file in unneeded:
+        (sharded / file).unlink()
+    assert contents(sharded, layers=(2,)) == expected
+
+
+@pytest.mark.parametrize("prefix", ["language_model.model.", "model.language_model.", ""])
+def test_a_prefix_and_a_nested_text_config(single, expected, prefix):
+    edit_tensors(single, lambda name, tensor: {name.replace("model.", prefix): tensor})
+    text = json.loads((single / "config.json").read_text())
+    (single / "config.json").write_text(json.dumps({"model_type": "wrapper", "hidden_size": 7, "text_config": text}))
+    assert contents(single) == expected
+
+
+def test_the_spellings_of_transformers_4(single, expected):
+    edit_config(single, num_local_experts=None, num_experts=8, dtype=None, torch_dtype="float32")
+    assert contents(single) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_byte_order_marks_and_windows_line_ends(sharded, expected, encoding):
+    for path in sharded.glob("*.json"):
+        path.write_text(path.read_text(), encoding, newline="\r\n")
+    assert contents(sharded) == expected
+
+
+def test_symbolic_links_and_spaces(sharded, expected, tmp_path):
+    (links := tmp_path / "my [models]" / "qwen 3").mkdir(parents=True)
+    for path in sharded.iterdir():
+        (links / path.name).symlink_to(path)
+    assert contents(links) == contents(links / "config.json") == contents(f"file://{links}") == expected
+
+
+@contextmanager
+def file_server(folder, token=None):
+    """Serves `folder` with ranges, under any prefix, the way the hub does. Yields its URL and the ranges' sizes."""
+    sent = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def answer(self):
+            path, status, data, headers = folder / self.path.rpartition("/")[2], 200, b"", {"X-Repo-Commit": COMMIT}
+            if token and self.headers["Authorization"] != f"Bearer {token}":
+                status, headers = 403, {"X-Error-Code": "GatedRepo"}
+            elif "/resolve/" in self.path and self.path.split("/")[-2] not in ("v2", COMMIT):
+                status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
+            elif not path.is_file():
+                status, headers["X-Error-Code"] = 404, "EntryNotFound"
+            else:
+                data = path.read_bytes()
+                headers["ETag"] = hashlib.sha1(data).hexdigest()
+                if self.headers["Range"]:
+                    first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
+                    status, data = 206, data[first : last + 1]
+            self.send_response(status)
+            for name, value in {**headers, "Content-Length": len(data)}.items():
+                self.send_header(name, value)
+            self.end_headers()
+            if self.command == "GET":
+                sent.append(len(data))
+                self.wfile.write(data)
+
+        do_GET = do_HEAD = answer
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}", sent
+        server.shutdown()
+
+
+def test_a_url_is_read_in_ranges(single, expected):
+    with file_server(single) as (url, sent):
+        assert contents(f"{url}/model/") == expected
+    assert sum(sent) < (single / "model.safetensors").stat().st_size / 8
+
+
+def test_a_gated_model_on_the_hub_at_a_revision(sharded, expected, tmp_path, monkeypatch):
+    with file_server(sharded, token="secret") as (url, sent):
+        template = url + "/{repo_id}/resolve/{revision}/{filename}"
+        settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "cache")}
+        for name, value in {**settings, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        with pytest.raises(moe_cluster.CheckpointError, match=r"acme/tiny: the model is gated; .*HF_TOKEN"):
+            open_model("acme/tiny", ModelOptions(revision="v2", token="wrong"))
+        with pytest.raises(moe_cluster.CheckpointError, match="no such revision"):
+            open_model("acme/tiny", ModelOptions(revision="v9", token="secret"))
+
+        assert contents("acme/tiny", revision="v2", token="secret") == expected
+        assert not list((tmp_path / "cache").rglob("*.safetensors"))
+        model = open_model("acme/tiny", ModelOptions(revision="v2", token="secret"))
+        model.download()
+        assert "secret" not in repr(model)
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert contents("acme/tiny", revision="v2") == expected
+
+
+@pytest.mark.parametrize("quantize", [None, "mxfp4"])
+def test_dummy_weights_need_only_the_config_and_do_not_depend_on_the_mesh(single, quantize):
+    (single / "model.safetensors").unlink()
+    x = np.random.default_rng(0).normal(size=(5, 64)).astype(np.float32)
+    alone, split = (
+        moe_cluster.load(single, load_format="dummy", quantize=quantize, mesh=mesh)
+        for mesh in ("data=1", "attn_dp=2,model=2")
+    )
+
+    assert alone.describe().layer(2).weight_format == (quantize or "float32")
+    assert 0.05 < alone.forward(2, x).std() < 5
+    np.testing.assert_allclose(split.forward(2, x), alone.forward(2, x), atol=1e-5)
