@@ -3,6 +3,7 @@
 Ray reads its switches when it is imported, so this module must be entered before anything else imports it.
 """
 
+import functools
 import logging
 import os
 import secrets
@@ -15,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
@@ -68,12 +70,18 @@ def embedded_cluster(hosts: int, dashboard: bool) -> Iterator[Dashboard]:
     os.environ.pop("RAY_AUTH_TOKEN", None)
     os.environ.update(NO_REPORTS | LOOPBACK_ONLY, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN_PATH=str(home / "token"))
     os.environ.update(RAY_enable_worker_prestart="0", PYTHONUSERBASE=site.getuserbase())
+    os.environ.update(DASHBOARD_METRIC_PORT=str(_free_port()), AUTOSCALER_METRIC_PORT=str(_free_port()))
+    (home / "libtpu").mkdir()
     os.environ.setdefault("TPU_LOG_DIR", str(home / "libtpu"))  # Ray relays all that the shared default holds
     earlier = set(psutil.Process().children(recursive=True))
     import ray
+    from ray._private import parameter
 
+    # The one fixed port that neither `ray.init` nor the environment can change.
+    any_agent_port = functools.partial(parameter.RayParams, dashboard_agent_listen_port=_free_port())
+    usual_home = str(Path.home())
     try:
-        with _home(home) as usual_home:
+        with mock.patch.dict(os.environ, HOME=str(home)), mock.patch.object(parameter, "RayParams", any_agent_port):
             context = ray.init(
                 "local",
                 num_cpus=hosts,
@@ -97,16 +105,6 @@ def embedded_cluster(hosts: int, dashboard: bool) -> Iterator[Dashboard]:
                 process.kill()
         psutil.wait_procs(ours, timeout=2)
         shutil.rmtree(home, ignore_errors=True)
-
-
-@contextmanager
-def _home(path: Path) -> Iterator[str]:
-    usual = str(Path.home())
-    os.environ["HOME"] = str(path)
-    try:
-        yield usual
-    finally:
-        os.environ["HOME"] = usual
 
 
 def _free_port() -> int:

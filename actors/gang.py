@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -12,33 +12,19 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tqdm import tqdm
 
 from moe_cluster.actors.channel import FrontEnd
+from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.actors.host import Host
 from moe_cluster.actors.jax_group import Group
 from moe_cluster.actors.reservation import Reservation, reserve
-from moe_cluster.checkpoint import Model
-from moe_cluster.engine import EngineOptions
 from moe_cluster.errors import ClusterError, Error
-from moe_cluster.planning.chips import Slice
 from moe_cluster.serving.replica import Geometry
 
 _HOST_ENVIRONMENT = {
     "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",  # an actor has its whole host
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_worker_niceness": "0",  # not Ray's 15: every client waits for these processes
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
-
-
-@dataclass(frozen=True)
-class GangSpec:
-    model: Model
-    cache_dir: str
-    engine: EngineOptions = EngineOptions()
-    hosts: Slice | int = 1
-    platform: str = "cpu"
-    cpu_devices: int = 1  # per host, on the CPU platform
-    step_timeout: float = 60
-    start_timeout: float = 300  # for the hosts to be found, and then for any stage to make progress
-    process_ids: tuple[int, ...] | None = None  # by rank. A TPU slice may permute them by itself; this does on a CPU
 
 
 class Gang:
@@ -72,6 +58,7 @@ class Gang:
         self.engine_status = reports[0][1]
         key = secrets.token_hex(16).encode()
         endpoints = await self._each("connecting", lambda rank, host: host.open_channel.remote(key))
+        self.hosts = [host | {"channel": end.address} for host, end in zip(self.hosts, endpoints, strict=True)]
         self.channel = FrontEnd(endpoints, key, spec.step_timeout, self._on_failure)
         self._watchers = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._actors))]
         return geometry
@@ -160,4 +147,4 @@ async def _on_host(rank: int, stage: str, call: Awaitable[Any]) -> Any:
         cause = " ".join(f"{type(error.cause).__name__}: {error.cause}".split())
         raise ClusterError(f"host {rank} failed while {stage}: {cause}") from error
     except ray.exceptions.RayError as error:
-        raise ClusterError(f"host {rank} died while {stage}; its log is in Ray's session folder") from error
+        raise ClusterError(f"host {rank} died while {stage}; its last words, if any, are in the log") from error

@@ -1,6 +1,7 @@
 """Reserves all of a gang's hosts at once: a whole TPU slice, or a number of plain hosts."""
 
 import asyncio
+import logging
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,8 @@ from ray.util.tpu import slice_placement_group
 
 from moe_cluster.errors import ClusterError
 from moe_cluster.planning.chips import Slice
+
+log = logging.getLogger(__name__)
 
 _RAY_NAMES = {"v5e": "v5litepod"}
 
@@ -55,6 +58,7 @@ def _reserve_hosts(hosts: int, name: str, timeout: float) -> Reservation:
 
 
 def _reserve_slice(wanted: Slice, name: str, timeout: float) -> Reservation:
+    log.info("waiting for a %s slice, for up to %g s", wanted, timeout)
     version, deadline = _RAY_NAMES.get(wanted.chip.name, wanted.chip.name), time.monotonic() + timeout
     kind = {"ray.io/accelerator-type": f"TPU-{version.upper()}", "ray.io/tpu-topology": wanted.topology}
     # A 2x4 is one host of eight chips or two of four, and only the nodes know which.

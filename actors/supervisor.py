@@ -7,7 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from moe_cluster.actors.gang import Gang, GangSpec
+from moe_cluster.actors.gang import Gang
+from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.errors import Error, UnavailableError
 from moe_cluster.serving.replica import Geometry
 from moe_cluster.steps import Step

@@ -9,6 +9,7 @@ from contextlib import redirect_stdout, suppress
 from typing import TextIO
 
 from moe_cluster.actors.cluster import Dashboard, embedded_cluster, existing_cluster
+from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.calls import Description, Limits
 from moe_cluster.checkpoint import Model, open_model
 from moe_cluster.cli.flags import model_options
@@ -43,9 +44,7 @@ def launch(options: argparse.Namespace) -> None:
 
 def _check_early(model: Model, options: argparse.Namespace) -> None:
     """What the hosts would refuse, before the wait for a download or for them."""
-    if options.platform != "cpu" and not options.tpu:
-        return
-    if options.tpu and options.platform == "cpu":
+    if (options.platform == "cpu") == bool(options.tpu):  # only the hosts know how many devices they have
         return
     devices = options.tpu.devices if options.tpu else (options.hosts or 1) * (options.devices_per_host or 1)
     mesh = options.mesh or MeshShape.default(devices, model.first_spec.num_experts)
@@ -56,19 +55,8 @@ def _check_early(model: Model, options: argparse.Namespace) -> None:
         require_host_memory(devices * sum(weight_bytes(spec, backend, mesh) for spec in model.specs.values()))
 
 
-async def _serve(model: Model, options: argparse.Namespace, dashboard: Dashboard, out: TextIO) -> None:
-    from moe_cluster.actors.gang import GangSpec  # imports Ray, which the cluster has set up by now
-    from moe_cluster.actors.supervisor import Supervisor
-
-    task = asyncio.current_task()
-    assert task
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
-    if dashboard.url:
-        log.info(
-            "Ray dashboard: %s%s", dashboard.url, dashboard.token_file and f" (its token is in {dashboard.token_file})"
-        )
-    spec = GangSpec(
+def gang_spec(model: Model, options: argparse.Namespace) -> GangSpec:
+    return GangSpec(
         model,
         options.cache_dir,
         EngineOptions(
@@ -80,11 +68,24 @@ async def _serve(model: Model, options: argparse.Namespace, dashboard: Dashboard
         step_timeout=options.step_timeout,
         start_timeout=options.start_timeout,
     )
+
+
+async def _serve(model: Model, options: argparse.Namespace, dashboard: Dashboard, out: TextIO) -> None:
+    from moe_cluster.actors.supervisor import Supervisor  # imports Ray, which the cluster has set up by now
+
+    task = asyncio.current_task()
+    assert task
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, lambda: task.cancelling() or task.cancel())
+    if dashboard.url:
+        log.info(
+            "Ray dashboard: %s%s", dashboard.url, dashboard.token_file and f" (its token is in {dashboard.token_file})"
+        )
     # A request can double in size on its way to the compute dtype, and must still fit an empty queue.
     limits = Limits(
         min(Limits.max_message_bytes, options.max_queued_bytes // 4), max_queued_bytes=options.max_queued_bytes
     )
-    server, supervisor = Server(options.listen, options.port, limits), Supervisor(spec)
+    server, supervisor = Server(options.listen, options.port, limits), Supervisor(gang_spec(model, options))
     try:
         layers = model.layer_infos()
         geometry = await supervisor.start()

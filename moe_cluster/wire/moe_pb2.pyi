@@ -207,7 +207,7 @@ class Path(_message.Message):
     def __init__(self, bucket: _Optional[int] = ..., backend: _Optional[str] = ..., exchange: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Host(_message.Message):
-    __slots__ = ("rank", "pid", "node", "address", "process_index", "devices", "bytes_read", "compiles", "cache_hits")
+    __slots__ = ("rank", "pid", "node", "address", "process_index", "devices", "bytes_read", "compiles", "cache_hits", "channel")
     RANK_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +217,7 @@ class Host(_message.Message):
     BYTES_READ_FIELD_NUMBER: _ClassVar[int]
     COMPILES_FIELD_NUMBER: _ClassVar[int]
     CACHE_HITS_FIELD_NUMBER: _ClassVar[int]
+    CHANNEL_FIELD_NUMBER: _ClassVar[int]
     rank: int
     pid: int
     node: str
@@ -226,7 +227,8 @@ class Host(_message.Message):
     bytes_read: int
     compiles: int
     cache_hits: int
-    def __init__(self, rank: _Optional[int] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., address: _Optional[str] = ..., process_index: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., bytes_read: _Optional[int] = ..., compiles: _Optional[int] = ..., cache_hits: _Optional[int] = ...) -> None: ...
+    channel: str
+    def __init__(self, rank: _Optional[int] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., address: _Optional[str] = ..., process_index: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., bytes_read: _Optional[int] = ..., compiles: _Optional[int] = ..., cache_hits: _Optional[int] = ..., channel: _Optional[str] = ...) -> None: ...
 
 class LayerLoad(_message.Message):
     __slots__ = ("layer", "expert_load", "device_load")

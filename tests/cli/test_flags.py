@@ -1,0 +1,86 @@
+import json
+import subprocess
+
+import pytest
+
+from moe_cluster import ConfigError
+from moe_cluster.cli.main import parse
+from moe_cluster.spec import MeshShape
+from tests.checkpoints import write_tiny
+from tests.service import COMMAND
+
+FLAGS = ["org/model", "--hosts", "2", "--mesh", "attn_dp=2,model=1", "--layers", "0-2,7", "--revision", "1.10", "--no-dashboard"]  # fmt: skip
+YAML = "# a comment\nversion: 1\nmodel: org/model\nhosts: 2\nmesh: attn_dp=2\nlayers: 0-2,7\nrevision: 1.10\ndashboard: no\n"
+NESTED = {"model": "org/model", "hosts": 2, "mesh": {"attn_dp": 2}, "layers": ["0-2", 7], "revision": "1.10", "dashboard": False, "dtype": None}  # fmt: skip
+
+
+def settings(*arguments):
+    return vars(parse(["serve", *map(str, arguments)])) | {"config": None}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("text", [YAML, json.dumps(NESTED, indent="\t")], ids=["yaml", "json"])
+def test_a_config_file_means_what_the_flags_mean(tmp_path, text, encoding):
+    (path := tmp_path / "my settings").write_text(text, encoding, newline="\r\n")
+    assert settings("--config", path) == settings(*FLAGS)
+    assert settings(*FLAGS)["layers"] == (0, 1, 2, 7)
+
+
+def test_the_command_line_wins_over_the_file(tmp_path):
+    (path := tmp_path / "c.yaml").write_text(YAML + "max_batch_tokens: 64\nstep-timeout: 2.5")
+    found = settings("other", "--config", path, "--hosts", 4)
+    assert [found[key] for key in ("model", "hosts", "max_batch_tokens", "step_timeout")] == ["other", 4, 64, 2.5]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("hots: 2", "unknown setting 'hots'; known: .*hosts"),
+        ("hosts: two", "hosts: expected a whole number"),
+        ("backend: fast", "backend: expected one of auto"),
+        ("insecure: maybe", "insecure: expected true or false"),
+        ("hosts: 1\nhosts: 2", "line 2 sets hosts again"),
+        ("version: 2", "version 2"),
+        ("hosts = 2", "expected settings such as"),
+        ("hosts: [", "not valid YAML"),
+    ],
+)
+def test_a_wrong_config_file_is_named(tmp_path, text, cause):
+    (path := tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=f"c.yaml: {cause}"):
+        settings("--config", path)
+
+
+@pytest.mark.parametrize(
+    ("devices", "experts", "mesh"), [(4, 8, "attn_dp=4"), (16, 8, "attn_dp=8,model=2"), (6, 4, "attn_dp=3,model=2")]
+)
+def test_the_default_mesh(devices, experts, mesh):
+    assert MeshShape.default(devices, experts) == MeshShape.parse(mesh)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_tiny("olmoe", folder := tmp_path_factory.mktemp("olmoe"))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("serve", "name a MODEL"),
+        ("serve /no/such/folder", "no such folder"),
+        ("serve {} --mesh tensor=2", "bad mesh item 'tensor=2'"),
+        ("serve {} --mesh attn_dp=4 --hosts 2", "has 4 devices, but the hosts have 2"),
+        ("serve {} --layers 3-1", "such as 0-3,7"),
+        ("serve {} --backend gmm_tp --exchange all_to_all", "its exchange is gather"),
+        ("serve {} --tpu v6e:3x3", "v6e has no topology '3x3'"),
+        ("serve {} --tpu v6e:4x4", "add --ray-address"),
+        ("serve {} --ray-address nowhere", "no Ray head answers at nowhere"),
+        ("serve {} --listen 0.0.0.0", "add --insecure"),
+    ],
+)
+def test_a_mistake_is_one_line_and_starts_nothing(folder, arguments, cause):
+    result = subprocess.run([*COMMAND, *arguments.format(folder).split()], capture_output=True, text=True, timeout=120)
+    assert result.returncode in (1, 2)
+    assert cause in result.stderr.splitlines()[-1]
+    assert "Traceback" not in result.stderr

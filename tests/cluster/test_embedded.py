@@ -1,0 +1,136 @@
+"""One real service of two hosts with two devices each, from its start to its end. The tests run in order."""
+
+import ipaddress
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import zmq
+
+import moe_cluster
+from tests.reference import row_error
+from tests.service import COMMAND, Service, is_running, wait_until
+
+pytestmark = pytest.mark.xdist_group("embedded")
+
+# As a TPU slice may, give JAX's process ids out in another order than the ranks.
+PERMUTED = """
+import dataclasses
+from moe_cluster.cli import launch, main
+usual = launch.gang_spec
+launch.gang_spec = lambda *arguments: dataclasses.replace(usual(*arguments), process_ids=(1, 0))
+main.main()
+"""
+
+
+@pytest.fixture(scope="module")
+def service(tiny):
+    flags = "--hosts", 2, "--devices-per-host", 2, "--mesh", "attn_dp=2,model=2", "--step-timeout", 10
+    with Service(tiny.folder, *flags, command=[sys.executable, "-c", PERMUTED]) as service:
+        yield service
+
+
+def test_every_token_count_is_right_and_nothing_compiles_after_ready(service, tiny):
+    before = service.replica()["hosts"]
+    assert [host["process_index"] for host in before] == [1, 0]
+    for tokens in range(1, 35):
+        tiny.check(service.client, tokens, layer=1 + tokens % 2)
+    assert [host["compiles"] for host in service.replica()["hosts"]] == [host["compiles"] for host in before] != [0, 0]
+
+
+@torch.no_grad()
+def test_the_callers_logits_and_routes_and_their_load(service, tiny):
+    x, block = torch.from_numpy(tiny.rows(21)), tiny.blocks[2]
+    logits, weights, ids = block.gate(x)
+    before = np.array(service.client.status()["layers"][1]["expert_load"])
+
+    by_logits = service.client.forward(2, x, router_logits=logits)
+    by_routes = service.client.forward(2, x, topk_ids=ids, topk_weights=weights)
+
+    assert max(row_error(y, block.experts(x, ids, weights)) for y in (by_logits, by_routes)) < 1e-4
+    load = service.client.status()["layers"][1]
+    np.testing.assert_array_equal(load["expert_load"] - before, 2 * np.bincount(ids.flatten(), minlength=8))
+    assert load["device_load"] == [sum(load["expert_load"][:4])] * 2 + [sum(load["expert_load"][4:])] * 2
+
+
+def test_deadlines_and_cancellations_among_many_clients_keep_the_hosts_in_step(service, tiny):
+    def client(number):
+        with moe_cluster.Client(service.address) as experts:
+            for turn in range(10):
+                experts.submit(1, tiny.rows(40), timeout=0.5)
+                experts.submit(2, tiny.rows(9)).cancel()
+                tiny.check(experts, 1 + number + turn)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(client, range(4)))
+    assert service.replica()["generation"] == 1
+
+
+def test_each_host_read_only_its_own_experts(service):
+    routed, shared, router = 8 * 3 * 64 * 32 * 4, 3 * 64 * 64 * 4, (8 * 64 + 8) * 4
+    reads = [host["bytes_read"] for host in service.replica()["hosts"]]
+    assert all(2 * (routed / 2 + shared + router) <= read < 2 * routed for read in reads)
+
+
+def test_the_status_command(service):
+    status = json.loads(subprocess.check_output([*COMMAND, "status", service.address, "--json"]))
+    (replica,) = status["replicas"]
+    assert (replica["state"], replica["generation"], replica["kernel"][:4]) == ("ready", 1, "cpu:")
+    assert all(psutil.pid_exists(host["pid"]) and host["node"] for host in replica["hosts"])
+    assert "replica 0: ready, generation 1" in subprocess.check_output([*COMMAND, "status", service.address], text=True)
+
+
+def test_every_socket_is_on_loopback_and_a_stranger_on_the_step_channel_is_ignored(service, tiny):
+    connections = [found for process in service.family() for found in process.net_connections()]
+    addresses = {ipaddress.ip_address(end.ip) for found in connections for end in (found.laddr, found.raddr) if end}
+    assert addresses
+    assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses), addresses
+
+    with zmq.Context() as context, context.socket(zmq.DEALER) as stranger:
+        stranger.connect(service.replica()["hosts"][0]["channel"])
+        stranger.send(b"not a step")
+    tiny.check(service.client, 3)
+
+
+@pytest.mark.parametrize(
+    ("rank", "fault", "reason"),
+    [
+        (1, signal.SIGKILL, "host . (died|failed)"),
+        pytest.param(0, signal.SIGKILL, "host . (died|failed)", marks=pytest.mark.slow),
+        pytest.param(0, signal.SIGSTOP, "overran 10 s", marks=pytest.mark.slow),
+    ],
+)
+def test_a_lost_host_fails_calls_and_the_whole_gang_comes_back_from_the_cache(service, tiny, rank, fault, reason):
+    old = service.replica()
+    hosts = [psutil.Process(host["pid"]) for host in old["hosts"]]
+    hosts[rank].suspend()  # so that the fault meets a step in flight
+    in_flight = service.client.submit(1, tiny.rows(5))
+    wait_until(lambda: service.client.status()["traffic"]["queued_bytes"])
+    os.kill(hosts[rank].pid, fault)
+
+    with pytest.raises(moe_cluster.UnavailableError, match=reason):
+        in_flight.result(timeout=60)
+    service.wait_for_generation(old["generation"] + 1)
+
+    tiny.check(service.client, 7)
+    wait_until(lambda: not any(map(is_running, hosts)))
+    assert all(host["cache_hits"] == host["compiles"] > 0 for host in service.replica()["hosts"])
+
+
+def test_a_second_cluster_runs_beside_it_and_ctrl_c_ends_only_its_own(service, tiny):
+    with Service(tiny.folder, "--layers", 1) as other:
+        ours = service.family()
+        assert service.stop() == 0
+        assert not [process for process in ours if is_running(process)]
+        tiny.check(other.client, 4)
+
+        theirs = other.family()
+        other.process.kill()
+        wait_until(lambda: not any(map(is_running, theirs)))

@@ -1,0 +1,133 @@
+"""The service as a client with nothing but the schema meets it."""
+
+import asyncio
+import subprocess
+import sys
+
+import grpc
+import numpy as np
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import moe_cluster
+from moe_cluster.calls import Inputs, check_call
+from moe_cluster.serving.server import Server
+from moe_cluster.wire import moe_pb2 as pb
+from moe_cluster.wire.codec import read_inputs, read_reply, write_request
+from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
+from tests.service import wait_until
+from tests.serving.conftest import LIMITS, SPEC, rows
+
+
+@pytest.fixture
+def channel(front):
+    with grpc.insecure_channel(front.address) as channel:
+        yield channel
+
+
+def request(id, layer, x):
+    message = write_request(layer, Inputs(x))
+    message.id = id
+    return message
+
+
+def test_the_stubs_are_current():
+    assert subprocess.run([sys.executable, "tools/generate_stubs.py", "--check"]).returncode == 0
+
+
+def test_a_stream_answers_by_id_and_outlives_a_bad_request(front, channel):
+    front.replica.open.clear()
+    x = rows(6).reshape(2, 3, 16)
+    sent = [
+        request(7, 1, x),
+        request(8, 2, x),
+        request(7, 3, x),
+        request(9, 3, x),
+        pb.ForwardRequest(id=9, cancel=True),
+    ]
+    replies = MoeClusterStub(channel).ForwardStream(iter(sent))
+    failed = [next(replies) for _ in range(3)]
+    front.replica.open.set()
+    (answered,) = replies
+
+    assert [(reply.id, reply.error.code) for reply in failed] == [(8, 3), (7, 3), (9, 1)]
+    assert answered.id == 7
+    np.testing.assert_array_equal(read_reply(answered), x + 1)
+
+
+def test_a_reply_tells_waiting_from_computing(front, channel):
+    front.replica.open.clear()
+    stub = MoeClusterStub(channel)
+    first = stub.Forward.future(request(0, 1, rows(1)))
+    wait_until(lambda: front.replica.steps)
+    second = stub.Forward.future(request(0, 1, rows(1)))
+    wait_until(lambda: front.traffic()["requests"] == 2)
+    front.run(asyncio.sleep(0.05))
+    front.replica.open.set()
+
+    assert first.result().compute_seconds >= 0.05
+    assert second.result().queue_seconds >= 0.05
+
+
+@pytest.mark.parametrize(
+    ("message", "code", "words"),
+    [
+        (pb.ForwardRequest(layer=1), "INVALID_ARGUMENT", "x: expected a tensor"),
+        ({"dtype": 0, "shape": [1, 16], "data": bytes(64)}, "INVALID_ARGUMENT", "x: expected a known dtype"),
+        ({"dtype": 1, "shape": [1 << 30, 16], "data": bytes(64)}, "INVALID_ARGUMENT", "x: expected 68719476736 bytes"),
+        ({"dtype": 1, "shape": [-1, -16], "data": bytes(64)}, "INVALID_ARGUMENT", "x: expected a shape"),
+        ({"dtype": 1, "shape": [3001, 16], "data": bytes(3001 * 64)}, "RESOURCE_EXHAUSTED", "max_request_tokens"),
+        ({"dtype": 1, "shape": [9000, 16], "data": bytes(9000 * 64)}, "RESOURCE_EXHAUSTED", "larger than max"),
+    ],
+    ids=["no x", "dtype", "size", "negative", "tokens", "bytes"],
+)
+def test_a_malformed_message_is_refused(channel, message, code, words):
+    with pytest.raises(grpc.RpcError) as caught:
+        MoeClusterStub(channel).Forward(pb.ForwardRequest(layer=1, x=message) if isinstance(message, dict) else message)
+    assert (caught.value.code().name, words in caught.value.details()) == (code, True), caught.value
+
+
+@st.composite
+def tensors(draw):
+    shape = draw(st.lists(st.sampled_from([0, 1, 2, 3, 8, 16, -1, 2**31, 2**62]), max_size=4))
+    size = abs(int(np.prod(shape, dtype=object))) * draw(st.sampled_from([2, 4, 8])) % 2000
+    return pb.Tensor(dtype=draw(st.integers(0, 6)), shape=shape, data=draw(st.binary(min_size=size, max_size=size)))
+
+
+@settings(max_examples=300)
+@given(st.fixed_dictionaries({"x": tensors()}, optional=dict.fromkeys(Inputs._fields[1:], tensors())))
+def test_any_tensors_are_either_a_clean_call_or_invalid(fields):
+    try:
+        call = check_call(moe_cluster.LayerInfo.of(0, SPEC), read_inputs(pb.ForwardRequest(**fields)))
+    except moe_cluster.InvalidArgumentError as error:
+        assert str(error).startswith(Inputs._fields)
+    else:
+        assert all(np.isfinite(array).all() and len(array) == call.tokens for array in call.arrays)
+
+
+def test_health_follows_readiness(front, channel):
+    def states():
+        check = health_pb2_grpc.HealthStub(channel).Check
+        return {check(health_pb2.HealthCheckRequest(service=name)).status for name in ("", "moe_cluster.v1.MoeCluster")}
+
+    assert states() == {health_pb2.HealthCheckResponse.SERVING}
+    front.run(front.server.set_ready(False))
+    assert states() == {health_pb2.HealthCheckResponse.NOT_SERVING}
+
+
+def test_reflection_gives_the_schema(channel):
+    database = ProtoReflectionDescriptorDatabase(channel)
+    assert {"moe_cluster.v1.MoeCluster", "grpc.health.v1.Health"} <= set(database.get_services())
+    (service,) = database.FindFileContainingSymbol("moe_cluster.v1.MoeCluster").service
+    assert [method.name for method in service.method] == ["Forward", "ForwardStream", "Describe", "Status"]
+
+
+def test_a_port_in_use_is_not_shared(front):
+    async def second():
+        Server("127.0.0.1", int(front.address.split(":")[1]), LIMITS)
+
+    with pytest.raises(moe_cluster.ConfigError, match="choose another --port"):
+        front.run(second())
