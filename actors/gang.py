@@ -16,6 +16,7 @@ from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.actors.host import Host
 from moe_cluster.actors.jax_group import Group
 from moe_cluster.actors.reservation import Reservation, reserve
+from moe_cluster.commissioning import Verdicts, commission
 from moe_cluster.errors import ClusterError, Error
 from moe_cluster.serving.replica import Geometry
 
@@ -25,6 +26,14 @@ _HOST_ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # not Ray's 15: every client waits for these processes
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
+_STAGES = {
+    "load": "loading layers",
+    "prospects": "planning",
+    "compile": "compiling",
+    "check": "checking",
+    "time": "timing",
+    "adopt": "warming up",
+}
 
 
 class Gang:
@@ -33,12 +42,13 @@ class Gang:
         self.engine_status: dict[str, Any] = {}
         self.channel: FrontEnd | None = None
         self._spec, self._on_failure = spec, on_failure
+        self._leader = spec.process_ids.index(0) if spec.process_ids else 0  # the rank of JAX's process 0
         self._name = f"moe-{secrets.token_hex(3)}-generation{generation}"
         self._reservation: Reservation | None = None
         self._actors: list[Any] = []
         self._watchers: list[asyncio.Task[None]] = []
 
-    async def start(self) -> Geometry:
+    async def start(self, verdicts: Verdicts) -> Geometry:
         spec = self._spec
         self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout)
         self._actors = [self._spawn(rank, self._reservation) for rank in range(len(self._reservation.environments))]
@@ -49,9 +59,7 @@ class Gang:
         neighbours, model = Counter(host["address"] for host in self.hosts), ray.put(spec.model)
         options = [replace(spec.engine, hosts_on_machine=neighbours[host["address"]]) for host in self.hosts]
         geometry, *_ = await self._each("planning", lambda rank, host: host.plan.remote(model, options[rank]))
-        await self._each("loading layers", lambda rank, host: host.load.remote())
-        await self._each("compiling", lambda rank, host: host.compile.remote())
-        await self._each("warming up", lambda rank, host: host.warm_up.remote())
+        await commission(self, verdicts, spec.cache_dir)
 
         reports = await self._each("reporting", lambda rank, host: host.describe.remote())
         self.hosts = [host | own for host, (own, _) in zip(self.hosts, reports, strict=True)]
@@ -62,6 +70,19 @@ class Gang:
         self.channel = FrontEnd(endpoints, key, spec.step_timeout, self._on_failure)
         self._watchers = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._actors))]
         return geometry
+
+    async def trial(self, method: str, *arguments: Any) -> list[Any]:
+        def call(rank: int, host: Any) -> Any:
+            return host.trial.remote(method, *arguments)
+
+        if method == "compile" and len({host["address"] for host in self.hosts}) == 1:
+            # On one machine the others would only compete with the host that fills the cache.
+            await self._each(_STAGES[method], call, ranks=[self._leader])
+        try:
+            async with asyncio.timeout(self._spec.step_timeout if method == "check" else None):
+                return await self._each(_STAGES[method], call)
+        except TimeoutError:
+            raise ClusterError(f"a step of the probe overran {self._spec.step_timeout:g} s") from None
 
     def end(self, reason: str) -> None:
         """By force: JAX's own shutdown waits for peers that may be gone."""
@@ -92,13 +113,16 @@ class Gang:
     async def _join(self) -> None:
         spec, size = self._spec, len(self._actors)
         ids = spec.process_ids or tuple(range(size))
-        coordinator = await _on_host(ids.index(0), "starting", self._actors[ids.index(0)].free_address.remote())
+        coordinator = await _on_host(self._leader, "starting", self._actors[self._leader].free_address.remote())
         group = Group(coordinator, size, spec.platform, spec.cpu_devices, spec.cache_dir, spec.start_timeout)
         await self._each("joining the mesh", lambda rank, host: host.join.remote(group, ids[rank]))
 
-    async def _each(self, stage: str, call: Callable[[int, Any], Awaitable[Any]]) -> list[Any]:
-        """Runs a stage on every host, and fails as soon as one does."""
-        work = asyncio.gather(*(_on_host(rank, stage, call(rank, host)) for rank, host in enumerate(self._actors)))
+    async def _each(
+        self, stage: str, call: Callable[[int, Any], Awaitable[Any]], ranks: Sequence[int] = ()
+    ) -> list[Any]:
+        """Runs a stage on `ranks`, by default every host, and fails as soon as one does."""
+        ranks = ranks or range(len(self._actors))
+        work = asyncio.gather(*(_on_host(rank, stage, call(rank, self._actors[rank])) for rank in ranks))
         follower = asyncio.create_task(_follow(stage, self._actors, self._spec.start_timeout))
         try:
             await asyncio.wait([work, follower], return_when=asyncio.FIRST_COMPLETED)

@@ -17,13 +17,14 @@ from moe_cluster.engine import Engine, EngineOptions
 from moe_cluster.layer.plan import usable_cores
 from moe_cluster.planning.placement import default_placement, slot_of_expert
 from moe_cluster.serving.replica import Geometry
+from moe_cluster.trials import Trials
 
 
 class Host:
     def __init__(self, name: str) -> None:
         logging.basicConfig(format="%(levelname)s %(message)s")
         self._name, self._ip = name, ray.util.get_node_ip_address()
-        self._progress = (0, 0)
+        self._trials: Trials | None = None
         self._counter = jax_group.CompileCounter()
 
     def __repr__(self) -> str:
@@ -46,24 +47,19 @@ class Host:
         cores = max(1, usable_cores() // options.hosts_on_machine)
         self._engine = engine = Engine(model, replace(options, choices=replace(options.choices, cores=cores)))
         engine.require_room()
-        plan, experts = next(iter(engine.plans.values())), model.first_spec.num_experts
+        self._trials = Trials(engine)
+        plan, experts = engine.plan, model.first_spec.num_experts
         shards = plan.size(plan.expert_axes)
         return Geometry(
             engine.shape, engine.buckets, shards, slot_of_expert(default_placement(experts, shards), experts)
         )
 
-    def load(self) -> None:
-        self._engine.load(self._report)
-
-    def compile(self) -> None:
-        self._engine.compile(self._report)
-
-    def warm_up(self) -> None:
-        self._engine.warm_up(self._report)
+    def trial(self, method: str, *arguments: Any) -> Any:
+        return getattr(self._trials, method)(*arguments)
 
     def progress(self) -> tuple[int, int]:
         """Answered on a second thread, while a stage runs."""
-        return self._progress
+        return self._trials.progress if self._trials else (0, 0)
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Status fields of this host, and of its replica."""
@@ -74,7 +70,9 @@ class Host:
             "compiles": self._counter.compiles,
             "cache_hits": self._counter.cache_hits,
         }
-        return own, self._engine.status()
+        plan = self._engine.plan
+        shared = {"platform": plan.platform, "mesh": str(plan.shape), "kernel": plan.kernel.name}
+        return own, shared | {"weight_bytes": self._engine.weight_bytes}
 
     def open_channel(self, key: bytes) -> Endpoint:
         self._channel = HostEnd(self._ip, key, self._engine.role, self._engine.layouts)
@@ -84,6 +82,3 @@ class Host:
         """Returns only by failing, which is how the supervisor hears of it."""
         while True:
             self._channel.answer(self._engine.run(*self._channel.receive()), self._counter.compiles)
-
-    def _report(self, done: int, total: int) -> None:
-        self._progress = (done, total) if done < total else (0, 0)

@@ -1,8 +1,12 @@
 """Makes this process a member of a JAX group, without a look-up of any kind."""
 
 import functools
+import platform
+import re
 from collections import Counter
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import jax
 
@@ -24,7 +28,7 @@ class Group:
 def join(group: Group, process_id: int, ip: str) -> None:
     jax.config.update("jax_platforms", group.platform)  # that one or an error, never a fall-back
     jax.config.update("jax_num_cpu_devices", group.cpu_devices)
-    jax.config.update("jax_compilation_cache_dir", group.cache_dir)
+    jax.config.update("jax_compilation_cache_dir", f"{group.cache_dir}/programs")
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
@@ -39,6 +43,7 @@ def join(group: Group, process_id: int, ip: str) -> None:
         )
         if group.platform == "cpu":
             _bind_collectives(ip)
+            _share_cache_keys()
     try:
         jax.devices()
     except (RuntimeError, AssertionError) as error:
@@ -69,3 +74,17 @@ def _bind_collectives(ip: str) -> None:
     collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=ip)
     factory = functools.partial(xla_bridge.make_cpu_client, collectives)
     xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def _share_cache_keys() -> None:
+    """On the CPU, JAX's cache key holds the process's own index, so no host could use what process 0 wrote."""
+    from jax._src import cache_key
+
+    # What that part of the key is for: code built for one CPU's instructions must not run on another.
+    cpuinfo = Path("/proc/cpuinfo")
+    features = re.findall(r"^(?:flags|Features).*", cpuinfo.read_text(), re.MULTILINE)[:1] if cpuinfo.exists() else []
+
+    def hash_devices(digest: Any, devices: Any) -> None:
+        digest.update(repr((platform.machine(), features, [device.id for device in devices.flat])).encode())
+
+    cache_key._hash_accelerator_config = hash_devices  # type: ignore[assignment]

@@ -9,6 +9,7 @@ import numpy as np
 
 from moe_cluster.actors.gang import Gang
 from moe_cluster.actors.gang_spec import GangSpec
+from moe_cluster.commissioning import PathFailed, Verdicts
 from moe_cluster.errors import Error, UnavailableError
 from moe_cluster.serving.replica import Geometry
 from moe_cluster.steps import Step
@@ -25,20 +26,25 @@ class Supervisor:
         self._spec = spec
         self._state, self._generation, self._last_error = "starting", 0, ""
         self._gang: Gang | None = None
+        self._verdicts = Verdicts()
         self._failed = asyncio.Event()
 
     async def start(self) -> Geometry:
-        """The first gang gets one try: its failure is most likely a mistake that someone should see at once."""
-        self._generation += 1
-        self._failed.clear()
-        self._gang = Gang(self._spec, self._generation, self._fail)
-        try:
-            geometry = await self._gang.start()
-        except BaseException:
-            self._gang.end("the hosts could not start")
-            raise
-        self._state = "ready"
-        return geometry
+        """One try: a first gang's failure is most likely a mistake, which someone should see at once."""
+        while True:
+            self._generation += 1
+            self._failed.clear()
+            self._gang = Gang(self._spec, self._generation, self._fail)
+            try:
+                geometry = await self._gang.start(self._verdicts)
+            except BaseException as error:
+                self._gang.end("the hosts could not start")
+                if not isinstance(error, PathFailed):
+                    raise
+                self._last_error = str(error)  # and the next generation does without that path
+            else:
+                self._state = "ready"
+                return geometry
 
     async def keep_running(self, set_ready: Callable[[bool], Awaitable[None]]) -> None:
         while True:
@@ -67,7 +73,7 @@ class Supervisor:
             return fields
         compiles = self._gang.channel.compiles if self._gang.channel else {}
         hosts = [host | {"compiles": compiles.get(host["rank"], host.get("compiles", 0))} for host in self._gang.hosts]
-        return fields | self._gang.engine_status | {"hosts": hosts}
+        return fields | self._gang.engine_status | self._verdicts.status() | {"hosts": hosts}
 
     def stop(self) -> None:
         self._state = "stopped"

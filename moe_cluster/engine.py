@@ -1,9 +1,8 @@
 """One host's runtime: its shards of every layer, a compiled program for each kind of step, and running a step."""
 
 import functools
-import itertools
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -12,14 +11,27 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from moe_cluster.calls import LayerInfo, row_layout
 from moe_cluster.checkpoint import Model
-from moe_cluster.layer import Choices, LayerWeights, Plan, TopK, abstract_weights, make_mesh, make_plan, shard_weights
+from moe_cluster.layer import (
+    Choices,
+    LayerReader,
+    LayerWeights,
+    Plan,
+    TopK,
+    abstract_weights,
+    make_mesh,
+    make_plan,
+    shard_weights,
+)
 from moe_cluster.layer.forward import step as layer_step
 from moe_cluster.memory import require_room
 from moe_cluster.planning.buckets import bucket_ladder
+from moe_cluster.planning.chips import slice_of
+from moe_cluster.planning.cost import Deployment, Path, candidate_paths, estimate
 from moe_cluster.spec import SOURCES, MeshShape, Source, require_positive
 from moe_cluster.steps import HostRole, ShardResult, Step
 
-Progress = Callable[[int, int], None]  # done, total
+# These programs are small: splitting one for parallel code generation costs more than it saves.
+_CPU_COMPILER_OPTIONS: dict[str, Any] = {"xla_cpu_parallel_codegen_split_count": 1}
 
 
 @dataclass(frozen=True)
@@ -53,7 +65,8 @@ class Engine:
         # Layers with equal plans share programs. Plans are slow to hash, so a step finds its own by number.
         self._plan_number = {layer: list(plans).index(spec) for layer, spec in model.specs.items()}
         self._distinct_plans = list(plans.values())
-        self._programs: dict[tuple[int, int, Source], Any] = {}
+        self._programs: dict[tuple[int, int, Source, Path], Any] = {}
+        self.paths = {bucket: next(iter(self.rank_paths(bucket))) for bucket in self.buckets}  # until they are timed
         self._count = functools.lru_cache(maxsize=4096)(self._replicated_count)
 
         shards = self.shape.token_shards
@@ -71,43 +84,46 @@ class Engine:
         sizes = [_bytes_per_device(plan) for plan in self._distinct_plans]
         return sum(sizes[number] for number in self._plan_number.values())
 
-    def status(self) -> dict[str, Any]:
-        """The fields of a `Replica` message that say how it computes."""
-        plan = self._distinct_plans[0]
-        paths = [{"bucket": bucket, "backend": plan.backend, "exchange": plan.exchange} for bucket in self.buckets]
-        fields = {"platform": plan.platform, "mesh": str(self.shape), "kernel": plan.kernel.name}
-        return fields | {"paths": paths, "weight_bytes": self.weight_bytes}
+    @property
+    def plan(self) -> Plan:
+        """The first layer's. The others differ from it in their weight formats at most."""
+        return self._distinct_plans[0]
+
+    @property
+    def distinct_layers(self) -> list[int]:
+        """One of each set of layers that share their programs."""
+        return sorted({number: layer for layer, number in reversed(self._plan_number.items())}.values())
+
+    def rank_paths(self, bucket: int) -> dict[Path, float]:
+        """The paths that the options allow, best first, each with its estimated time over the best's."""
+        choices, devices = self.options.choices, list(self.plan.mesh.devices.flat)
+        on_tpu = self.plan.platform == "tpu"
+        paths = candidate_paths(choices.backend, choices.exchange, self.shape, on_tpu and choices.kernel != "xla")
+        slice = slice_of(devices[0].device_kind, [tuple(device.coords) for device in devices]) if on_tpu else None
+        if slice is None:  # no figures for this hardware
+            return dict.fromkeys(paths, 1.0)
+        seconds = {
+            path: estimate(Deployment(self.plan.spec, slice, self.shape), path, bucket).seconds for path in paths
+        }
+        return {path: seconds[path] / min(seconds.values()) for path in sorted(paths, key=seconds.__getitem__)}
 
     def require_room(self) -> None:
         require_room(self.weight_bytes, list(self._tokens.addressable_devices), self.options.hosts_on_machine)
 
-    def load(self, progress: Progress) -> None:
-        for done, (layer, plan) in enumerate(self.plans.items(), start=1):
-            self.weights[layer] = shard_weights(self.model.reader(layer), plan)
-            progress(done, len(self.plans))
+    def load(self, layer: int, reader: LayerReader) -> None:
+        self.weights[layer] = shard_weights(reader, self.plans[layer])
 
-    def compile(self, progress: Progress) -> None:
-        kinds = self._kinds_of_step()
-        for done, step in enumerate(kinds, start=1):
-            self._program(step)
-            progress(done, len(kinds))
-
-    def warm_up(self, progress: Progress) -> None:
-        """Runs every program once, so that the first request pays for no connection or allocation."""
-        kinds = self._kinds_of_step()
-        for done, step in enumerate(kinds, start=1):
-            nothing = [np.zeros((0, width), dtype) for width, dtype in self.layouts[step.source]]
-            self.run(step, dict.fromkeys(self.role.needs, nothing))
-            progress(done, len(kinds))
-
-    def run(self, step: Step, shards: Mapping[int, Sequence[np.ndarray]]) -> dict[int, ShardResult]:
+    def run(
+        self, step: Step, shards: Mapping[int, Sequence[np.ndarray]], path: Path | None = None
+    ) -> dict[int, ShardResult]:
         """From the real rows of each shard that this host needs, to those of each that it answers for."""
         size = step.bucket // self.role.shards
         inputs = [
             self._global_array({shard: _pad(arrays[which], size) for shard, arrays in shards.items()}, step.bucket)
             for which in range(len(self.layouts[step.source]))
         ]
-        y, load = self._program(step)(self.weights[step.layer], self._count(step.tokens), *inputs)
+        program = self.program(step, path or self.paths[step.bucket])
+        y, load = program(self.weights[step.layer], self._count(step.tokens), *inputs)
         y.block_until_ready()  # a host with nothing to answer must still fail, or stall, with its peers
         results = {}
         for rows, counts in zip(y.addressable_shards, load.addressable_shards, strict=True):
@@ -118,14 +134,11 @@ class Engine:
                 )
         return results
 
-    def _kinds_of_step(self) -> list[Step]:
-        layers = {number: layer for layer, number in self._plan_number.items()}.values()
-        return [Step(*kind, tokens=0) for kind in itertools.product(layers, SOURCES, self.buckets)]
-
-    def _program(self, step: Step) -> Any:
-        key = self._plan_number[step.layer], step.bucket, step.source
+    def program(self, step: Step, path: Path) -> Any:
+        """Compiles it on first use."""
+        key = self._plan_number[step.layer], step.bucket, step.source, path
         if key not in self._programs:
-            plan = self.plans[step.layer]
+            plan = replace(self.plans[step.layer], backend=path.backend, exchange=path.exchange)
 
             def moe_step(weights: LayerWeights[jax.Array], tokens: jax.Array, x: jax.Array, *given: jax.Array) -> Any:
                 routing = TopK(*given) if step.source == "topk" else next(iter(given), None)
@@ -136,8 +149,8 @@ class Engine:
                 jax.ShapeDtypeStruct((step.bucket, width), dtype, sharding=self._tokens)
                 for width, dtype in self.layouts[step.source]
             ]
-            program = jax.jit(moe_step, out_shardings=self._tokens)
-            self._programs[key] = program.lower(abstract_weights(plan), count, *rows).compile()
+            lowered = jax.jit(moe_step, out_shardings=self._tokens).lower(abstract_weights(plan), count, *rows)
+            self._programs[key] = lowered.compile(_CPU_COMPILER_OPTIONS if plan.platform == "cpu" else None)
         return self._programs[key]
 
     def _global_array(self, shards: Mapping[int, np.ndarray], bucket: int) -> jax.Array | np.ndarray:

@@ -28,8 +28,8 @@ class LocalExperts:
         self.engine = Engine(model, options, devices[: options.mesh.devices] if options.mesh else devices)
         self.engine.require_room()
         model.download()
-        with tqdm(total=len(model.specs), desc="loading layers", leave=False, disable=None) as bar:
-            self.engine.load(lambda done, total: bar.update())
+        for layer in tqdm(model.specs, desc="loading layers", leave=False, disable=None):
+            self.engine.load(layer, model.reader(layer))
         self._description = Description(model.name, model.model_type, model.layer_infos(), self.engine.buckets)
         self._running = threading.Lock()  # devices must all see steps in one order
 

@@ -1,7 +1,6 @@
 """Show a running service's hosts and load."""
 
 import argparse
-import itertools
 import json
 from typing import Any
 
@@ -47,10 +46,7 @@ def _replica(replica: dict[str, Any]) -> list[str]:
             "  {platform} mesh {mesh}, kernel {kernel}".format(**replica)
             + f", {replica['weight_bytes'] / 2**20:,.0f} MiB of weights a device"
         )
-    for path, run in itertools.groupby(
-        replica["paths"], lambda path: "{backend} with {exchange} ({reason})".format(**path)
-    ):
-        lines.append(f"  up to {list(run)[-1]['bucket']} tokens: {path}")
+    lines += ["  {bucket:5} tokens: {backend} with {exchange} ({reason})".format(**path) for path in replica["paths"]]
     lines += [f"  out of service: {path}" for path in replica["excluded"]]
     return lines + [
         "  host {rank}: pid {pid} on {address}, devices {devices}".format(**host) for host in replica["hosts"]

@@ -1,0 +1,82 @@
+"""Answers `moe-cluster plan`: whether a model fits a slice, how to lay it out there, and what to expect of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from moe_cluster.planning import sizing
+from moe_cluster.planning.chips import Slice
+from moe_cluster.planning.cost import Deployment, candidate_paths
+from moe_cluster.planning.layout import weight_bytes
+from moe_cluster.spec import LayerSpec, MeshShape
+
+
+@dataclass(frozen=True)
+class Question:
+    specs: Sequence[LayerSpec]  # one for each layer
+    tokens: int  # in the largest step
+    backend: str = "auto"
+    exchange: str = "auto"
+    network_gbps: float = 100  # of the front-end
+
+
+@dataclass(frozen=True)
+class Layout:
+    deployment: Deployment
+    weight_bytes: int  # of all layers, on the fullest device
+    buckets: list[sizing.Bucket]
+
+    @property
+    def hbm_bytes(self) -> int:
+        chip = self.deployment.slice.chip
+        return chip.hbm_bytes // chip.devices
+
+    @property
+    def fits(self) -> bool:
+        return self.weight_bytes + max(b.buffer_bytes for b in self.buckets) <= sizing.USABLE_HBM * self.hbm_bytes
+
+
+def lay_out(question: Question, slice: Slice, mesh: MeshShape) -> Layout:
+    deployment = Deployment(question.specs[0], slice, sizing.check_mesh(mesh, slice))
+    paths = candidate_paths(question.backend, question.exchange, mesh, on_tpu=True)
+    weights = sum(
+        layers * weight_bytes(spec, paths[0].backend, mesh) for spec, layers in Counter(question.specs).items()
+    )
+    return Layout(deployment, weights, sizing.buckets(deployment, paths, question.tokens))
+
+
+def best_layout(question: Question, slice: Slice) -> Layout | None:
+    """The quickest at the largest step among the meshes that fit, unless the default is within a tenth of it."""
+    fitting = []
+    for mesh in sizing.meshes(question.specs[0], slice):
+        if (question.backend != "fused_ep" or mesh.model == 1) and (layout := lay_out(question, slice, mesh)).fits:
+            fitting.append(layout)
+    seconds = [layout.buckets[-1].estimated_seconds for layout in fitting]
+    return fitting[0 if seconds[0] <= 1.1 * min(seconds) else seconds.index(min(seconds))] if fitting else None
+
+
+def report(question: Question, layout: Layout) -> dict[str, Any]:
+    """What `plan --json` prints. Bytes are for the fullest device; the top-level step is the largest."""
+    spec, slice, layers = layout.deployment.spec, layout.deployment.slice, len(question.specs)
+    step, best = layout.buckets[-1], best_layout(question, slice)
+    smallest = next((other for other in slice.chip.slices() if best_layout(question, other)), None)
+    # A row crosses the front-end's link twice in each direction: from the client to a host, and back.
+    network_rows = question.network_gbps * 1e9 / 8 / (2 * sizing.row_bytes(spec))
+    return {
+        "tpu": str(slice),
+        "devices": slice.devices,
+        "mesh": str(layout.deployment.mesh),
+        "layers": layers,
+        "weight_format": str(spec.experts.formats),
+        "fits": layout.fits,
+        "weight_bytes": layout.weight_bytes,
+        "hbm_bytes": layout.hbm_bytes,
+        **asdict(step),
+        "recommended_mesh": best and str(best.deployment.mesh),
+        "smallest_slice": smallest and str(smallest),
+        "estimated_tokens_per_second": step.tokens / (step.estimated_seconds * layers),
+        "network_gbps": question.network_gbps,
+        "network_tokens_per_second": network_rows / layers,
+        "buckets": [asdict(bucket) for bucket in layout.buckets],
+    }

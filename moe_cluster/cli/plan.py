@@ -1,0 +1,79 @@
+"""Size a model for a TPU slice from its config.json, without a TPU."""
+
+import argparse
+import json
+import os
+from typing import Any
+
+from moe_cluster import capacity
+from moe_cluster.cli.flags import add_layout_flags, add_model_flags, model_options, parsed_by, whole_number
+from moe_cluster.extras import needs_extra
+from moe_cluster.planning.chips import Slice
+from moe_cluster.spec import MeshShape
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face name, a folder, a config.json or an fsspec URL")
+    add("--tpu", type=parsed_by(Slice.parse), required=True, metavar="CHIP:TOPOLOGY", help="as v6e:4x4")
+    add("--tokens", type=whole_number(1, 1 << 24), metavar="N", help="in the whole step; default: --max-batch-tokens")
+    add("--network-gbps", type=whole_number(1), default=100, metavar="N", help="of the front-end (%(default)s)")
+    add("--compile", action="store_true", help="run the TPU compiler on one layer, and report its figures")
+    add("--json", action="store_true", help="for programs")
+    add_model_flags(parser)
+    add_layout_flags(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    os.environ["JAX_PLATFORMS"] = "cpu"  # a TPU that is here may be serving
+    with needs_extra("local"):
+        from moe_cluster.checkpoint import open_model
+
+    model = open_model(options.model, model_options(options, "dummy"))
+    tokens = options.tokens or options.max_batch_tokens
+    question = capacity.Question(
+        list(model.specs.values()), tokens, options.backend, options.exchange, options.network_gbps
+    )
+    mesh = options.mesh or MeshShape.default(options.tpu.devices, model.first_spec.num_experts)
+    layout = capacity.lay_out(question, options.tpu, mesh)
+    report = {"model": model.name, **capacity.report(question, layout)}
+    if options.compile:
+        report |= _compile(layout)
+    print(json.dumps(report) if options.json else "\n".join(render(report)))
+
+
+def _compile(layout: capacity.Layout) -> dict[str, int]:
+    from moe_cluster.layer import Choices, make_mesh, make_plan
+    from moe_cluster.layer.offline import absent_devices, compile_layer
+
+    deployment, step = layout.deployment, layout.buckets[-1]
+    mesh = make_mesh(deployment.mesh, absent_devices(deployment.slice.chip.name, deployment.slice.topology))
+    plan = make_plan(deployment.spec, mesh, Choices(step.backend, step.exchange))
+    return {"temp_bytes": compile_layer(plan, step.tokens).temp_bytes}
+
+
+def render(report: dict[str, Any]) -> list[str]:
+    room = f"{report['weight_bytes'] / 2**30:,.2f} GiB of weights on a device of {report['hbm_bytes'] / 2**30:.0f} GiB"
+    chip = report["tpu"].partition(":")[0]
+    lines = [
+        "{model} on {tpu}: {layers} MoE layers in {weight_format}, mesh {mesh}".format(**report),
+        f"{'fits' if report['fits'] else 'DOES NOT FIT'}: {room}",
+        f"smallest {chip} slice that fits: {report['smallest_slice'] or 'none; try --quantize or a larger chip'}",
+        *([f"recommended mesh for this step: {report['recommended_mesh']}"] if report["recommended_mesh"] else []),
+        "",
+        "One layer, on the fullest device, with uniform routing. Times are roofline estimates, not measurements.",
+        f"{'tokens':>7}  {'path':<24}  {'buffers MiB':>11}  {'sent MiB':>9}  {'estimated ms':>12}  bound by",
+    ]
+    for row in report["buckets"]:
+        path, sizes = (
+            "{backend} with {exchange}".format(**row),
+            f"{row['buffer_bytes'] / 2**20:11.1f}  {row['sent_bytes'] / 2**20:9.2f}",
+        )
+        lines.append(f"{row['tokens']:7}  {path:<24}  {sizes}  {1e3 * row['estimated_seconds']:12.3f}  {row['bound']}")
+    rates = "the slice, at {tokens} a step, an estimated {estimated_tokens_per_second:,.0f}; the front-end's {network_gbps} Gbit/s, {network_tokens_per_second:,.0f}"
+    lines += ["", "Tokens per second through all layers: " + rates.format(**report)]
+    if "temp_bytes" in report:
+        lines.append(
+            f"Compiled for {report['tpu']} at {report['tokens']} tokens: {report['temp_bytes'] / 2**20:,.1f} MiB of temporary HBM"
+        )
+    return lines

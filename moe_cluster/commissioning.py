@@ -1,0 +1,125 @@
+"""Decides, once for all hosts, which path serves each bucket. No path is trusted unmeasured.
+
+load ▶ check the plausible paths ▶ time them ▶ check every program of the winners ▶ adopt
+"""
+
+import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from moe_cluster.errors import ClusterError, Error
+from moe_cluster.planning.cost import Path
+from moe_cluster.probe import Expected
+from moe_cluster.spec import SOURCES
+from moe_cluster.trials import Program, Prospects
+from moe_cluster.tuning_cache import TuningCache
+
+log = logging.getLogger(__name__)
+
+_PLAUSIBLE = 2.0  # times the best estimate; a path beyond that is only a reserve
+
+
+class Hosts(Protocol):
+    async def trial(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of every host's `Trials`. Raises an `Error` if one fails, or does not finish in time."""
+
+
+class PathFailed(ClusterError):
+    """A path hung or crashed. A collective cannot be cancelled, so the hosts must be replaced before another try."""
+
+
+@dataclass
+class Verdicts:
+    """What start-up has found out. It outlives a gang, so that a restart neither checks nor times again."""
+
+    chosen: dict[int, tuple[Path, str]] = field(default_factory=dict)  # by bucket, with the reason
+    excluded: dict[Path, str] = field(default_factory=dict)
+
+    def status(self) -> dict[str, Any]:
+        paths = [{"bucket": bucket, **path._asdict(), "reason": why} for bucket, (path, why) in self.chosen.items()]
+        return {"paths": paths, "excluded": [f"{path}: {why}" for path, why in self.excluded.items()]}
+
+
+async def commission(hosts: Hosts, verdicts: Verdicts, cache_dir: str) -> None:
+    parts = await hosts.trial("load", not verdicts.chosen)
+    if verdicts.chosen:
+        await hosts.trial("compile", _programs(verdicts.chosen))
+    else:
+        prospects, *_ = await hosts.trial("prospects")
+        expected = {layer: Expected.of(own[layer] for own in parts) for layer in parts[0]}
+        verdicts.chosen = await _Selection(hosts, verdicts.excluded, prospects, expected).run(cache_dir)
+    await hosts.trial("adopt", {bucket: path for bucket, (path, _) in verdicts.chosen.items()})
+
+
+def _programs(chosen: Mapping[int, tuple[Path, str]]) -> list[Program]:
+    return [(bucket, source, path) for bucket, (path, _) in chosen.items() for source in SOURCES]
+
+
+@dataclass
+class _Selection:
+    hosts: Hosts
+    excluded: dict[Path, str]
+    prospects: Prospects
+    expected: dict[int, Expected]
+    passed: set[Program] = field(default_factory=set)
+
+    async def run(self, cache_dir: str) -> dict[int, tuple[Path, str]]:
+        cache = TuningCache(cache_dir, self.prospects.key)
+        timings = cache.read()
+        while True:  # each turn that does not return has excluded a path
+            rivals = {bucket: self._rivals(bucket) for bucket in self.prospects.paths}
+            untimed = {
+                b: paths for b, paths in rivals.items() if len(paths) > 1 and set(paths) - set(timings.get(b, ()))
+            }
+            if not await self._check((bucket, "router", path) for bucket, paths in untimed.items() for path in paths):
+                continue
+            for bucket, paths in untimed.items():
+                by_host = await self.hosts.trial("time", bucket, paths)
+                timings[bucket] = dict(zip(paths, map(max, zip(*by_host, strict=True)), strict=True))
+            if untimed:
+                cache.write(timings)
+            chosen = {bucket: self._choose(bucket, paths, timings.get(bucket, {})) for bucket, paths in rivals.items()}
+            if await self._check(_programs(chosen)):
+                return chosen
+
+    def _rivals(self, bucket: int) -> list[Path]:
+        left = {path: cost for path, cost in self.prospects.paths[bucket].items() if path not in self.excluded}
+        if not left:
+            reasons = "; ".join(f"{path} {why}" for path, why in self.excluded.items())
+            raise ClusterError(
+                f"no path passed the start-up check: {reasons}. Try another --backend, --exchange or --kernel"
+            )
+        return [path for path, cost in left.items() if cost <= _PLAUSIBLE * min(left.values())]
+
+    def _choose(self, bucket: int, paths: list[Path], seconds: Mapping[Path, float]) -> tuple[Path, str]:
+        if len(paths) > 1:
+            best, second, *_ = sorted(paths, key=seconds.__getitem__)
+            return best, f"timed at {1e3 * seconds[best]:.3g} ms, against {1e3 * seconds[second]:.3g} for {second}"
+        others = set(self.prospects.paths[bucket]) - {*paths, *self.excluded}
+        return paths[0], "by the cost model" if others else "the only candidate"
+
+    async def _check(self, programs: Iterable[Program]) -> bool:
+        """False once a path has given a wrong answer."""
+        due = [program for program in programs if program not in self.passed]
+        for path in dict.fromkeys(path for _, _, path in due):
+            own = [program for program in due if program[2] == path]
+            try:
+                await self.hosts.trial("compile", own)
+                for program in own:
+                    if (
+                        error := max(await self.hosts.trial("check", program, self.expected))
+                    ) > self.prospects.tolerance:
+                        self._exclude(path, f"was wrong by {error:.2g} of a row's length at {program[0]} tokens")
+                        return False
+                    self.passed.add(program)
+            except Error as error:
+                self._exclude(path, f"failed: {error}")
+                for bucket in self.prospects.paths:
+                    self._rivals(bucket)  # raises if a restart would have nothing left to try
+                raise PathFailed(f"{path} failed: {error}") from error
+        return True
+
+    def _exclude(self, path: Path, why: str) -> None:
+        log.error("%s is out of service: it %s", path, why)
+        self.excluded[path] = why

@@ -1,0 +1,106 @@
+"""One host's side of start-up: loading, compiling, checking programs against the probe, and timing them."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import jax
+import numpy as np
+
+from moe_cluster import probe
+from moe_cluster.engine import Engine
+from moe_cluster.layer.plan import usable_cores
+from moe_cluster.planning.cost import Path
+from moe_cluster.spec import Source
+from moe_cluster.steps import Step
+
+Program = tuple[int, Source, Path]  # the first is its bucket
+
+
+@dataclass(frozen=True)
+class Prospects:
+    """What there is to choose from. Every host finds the same."""
+
+    paths: dict[int, dict[Path, float]]  # by bucket: each one's estimated time over the best's, best first
+    tolerance: float
+    key: str  # everything that a timing depends on
+
+
+class Trials:
+    """Every host must make the same calls in the same order."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.progress = (0, 0)  # done and total, of the running stage
+        self._engine = engine
+        self._probes: dict[int, probe.Probe] = {}
+
+    def prospects(self) -> Prospects:
+        engine, plan = self._engine, self._engine.plan
+        devices = [(d.device_kind, d.process_index, getattr(d, "coords", None)) for d in plan.mesh.devices.flat]
+        versions = version("moe-cluster"), jax.__version__, plan.mesh.devices.flat[0].client.platform_version
+        paths = {bucket: engine.rank_paths(bucket) for bucket in engine.buckets}
+        key = repr((versions, devices, engine.shape, plan.spec, plan.kernel, [list(p) for p in paths.values()]))
+        return Prospects(paths, probe.TOLERANCE[plan.spec.dtype], key)
+
+    def load(self, with_probe: bool) -> dict[int, probe.Parts]:
+        """Returns this host's parts of the probe's answer, for one layer of each kind."""
+        engine = self._engine
+        for done, (layer, spec) in enumerate(engine.model.specs.items()):
+            self.progress = done, len(engine.model.specs)
+            reader = engine.model.reader(layer)
+            if with_probe and layer in engine.distinct_layers:
+                reader = self._probes[layer] = probe.Probe(reader, spec)
+            engine.load(layer, reader)
+        self.progress = (0, 0)
+        return {layer: found.parts for layer, found in self._probes.items()}
+
+    def compile(self, programs: Sequence[Program]) -> None:
+        def one(layer: int, program: Program) -> None:
+            bucket, source, path = program
+            self._engine.program(Step(layer, source, bucket, 0), path)
+
+        work = list(itertools.product(self._engine.distinct_layers, programs))
+        with ThreadPoolExecutor(min(8, usable_cores())) as pool:
+            for done, _ in enumerate(pool.map(lambda job: one(*job), work), start=1):
+                self.progress = done, len(work)
+        self.progress = (0, 0)
+
+    def check(self, program: Program, expected: Mapping[int, probe.Expected]) -> float:
+        """The worst row error on this host, with the probe's tokens repeated to fill the bucket."""
+        (bucket, source, path), role, worst = program, self._engine.role, 0.0
+        for layer, answer in expected.items():
+            # Repeats skew the routing, so the exchange's extra rounds run too. The interpreter could not afford them.
+            step = Step(layer, source, bucket, min(bucket, probe.TOKENS) if self._engine.plan.interpreted else bucket)
+            tokens = {shard: np.arange(bucket)[step.rows(shard, role.shards)] % probe.TOKENS for shard in role.needs}
+            shards = {shard: [a[rows] for a in self._probes[layer].inputs[source]] for shard, rows in tokens.items()}
+            results = self._engine.run(step, shards, path)
+            worst = max([worst, *(answer.error(source, tokens[shard], result.y) for shard, result in results.items())])
+        return worst
+
+    def time(self, bucket: int, paths: Sequence[Path]) -> list[float]:
+        """Median seconds of a full step on each path, taking turns, and moving through the layers as traffic does."""
+        engine, seconds = self._engine, [list[float]() for _ in paths]
+        ((hidden, dtype),), size = engine.layouts["router"], bucket // engine.role.shards
+        shards = {
+            s: [np.random.default_rng(s).standard_normal((size, hidden), np.float32).astype(dtype)]
+            for s in engine.role.needs
+        }
+        layers = itertools.cycle([layer for layer, plan in engine.plans.items() if plan is engine.plan])
+        for _ in range(9 if bucket <= 128 else 3):
+            for path, samples in zip(paths, seconds, strict=True):
+                started = time.perf_counter()
+                engine.run(Step(next(layers), "router", bucket, bucket), shards, path)
+                samples.append(time.perf_counter() - started)
+        return [statistics.median(samples) for samples in seconds]
+
+    def adopt(self, paths: Mapping[int, Path]) -> None:
+        """Serves with these from now on. Each program runs once, so that no request pays for a first time."""
+        engine = self._engine
+        engine.paths = dict(paths)
+        for layer, (source, layout), bucket in itertools.product(engine.distinct_layers, engine.layouts.items(), paths):
+            nothing = [np.zeros((0, width), dtype) for width, dtype in layout]
+            engine.run(Step(layer, source, bucket, 0), dict.fromkeys(engine.role.needs, nothing))
