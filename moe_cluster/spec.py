@@ -10,7 +10,7 @@ from moe_cluster.errors import ConfigError
 from moe_cluster.formats import WeightFormat
 
 ComputeDtype = Literal["bfloat16", "float32"]
-Backend = Literal["gmm_tp", "gmm_ep"]
+Backend = Literal["gmm_tp", "gmm_ep", "fused_ep"]
 Exchange = Literal["gather", "all_to_all"]
 Source = Literal["router", "logits", "topk"]  # who routes: the model, the caller's logits, the caller's ids
 Score = Literal["softmax", "sigmoid"]

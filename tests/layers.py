@@ -1,11 +1,14 @@
 """Random layers and inputs for tests."""
 
+from dataclasses import replace
+
 import jax
 import ml_dtypes
 import numpy as np
 import pytest
 
 from moe_cluster.formats import MXFP4, WeightFormat
+from moe_cluster.kernels.tpu.tiles import Limits
 from moe_cluster.layer import Choices, Expert, HostLayer, RouterWeights, make_mesh, make_plan
 from moe_cluster.quantize import encode
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
@@ -26,6 +29,14 @@ PATHS = {
     "gmm_ep-all_to_all": Choices("gmm_ep", "all_to_all"),
 }
 every_path = pytest.mark.parametrize("path", PATHS.values(), ids=PATHS)
+
+# These run in the interpreter off TPU, at seconds a call.
+PALLAS_PATHS = {"fused_ep": Choices("fused_ep"), "gmm_ep-pallas": Choices("gmm_ep", "all_to_all", "pallas")}
+and_fused_ep = pytest.mark.parametrize(
+    "path", [*PATHS.values(), pytest.param(PALLAS_PATHS["fused_ep"], marks=pytest.mark.slow)], ids=[*PATHS, "fused_ep"]
+)
+# Small enough that a few tokens need several blocks, tiles, waves and rounds.
+TINY = Limits(block_weights=1, tile_rows=16, wave_rows=1, buffer_rows=1)
 
 
 def layer_spec(**changes):
@@ -71,3 +82,16 @@ def plan_on(mesh, spec, path=Choices()):
     if shape.devices > jax.device_count():
         pytest.skip(f"needs {shape.devices} devices")
     return make_plan(spec, make_mesh(shape, jax.devices()[: shape.devices]), path)
+
+
+def with_limits(plan, limits):
+    return replace(plan, kernel=replace(plan.kernel, limits=limits))
+
+
+@pytest.fixture(autouse=True)
+def no_races(capfd):
+    """The interpreter only prints some of its findings: a race on JAX 0.10, and a semaphore left above zero."""
+    yield
+    printed = capfd.readouterr().out
+    assert "RACE DETECTED" not in printed, printed
+    assert "non-zero count" not in printed, printed

@@ -15,7 +15,17 @@ from jax import lax
 from jaxtyping import Array, Float, Float32, Int32
 
 from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Routes
-from moe_cluster.layer.devices import index_along, local_routes, sum_over
+from moe_cluster.layer.devices import (
+    by_token,
+    flat,
+    index_along,
+    local_routes,
+    pairs_by_target,
+    share_routes,
+    sum_over,
+    tiled,
+)
+from moe_cluster.layer.fused import fused_experts
 from moe_cluster.layer.plan import Plan
 from moe_cluster.layer.ragged import emulated_ragged_all_to_all
 from moe_cluster.planning.traffic import Buffers, all_to_all_buffers
@@ -25,8 +35,7 @@ class Schedule(NamedTuple):
     """A step's rows, numbered from 0 between each pair of the P devices. Each device dispatches n tokens."""
 
     counts: Int32[Array, "P P"]  # rows from each source to each target
-    targets: Int32[Array, "n K"]  # the device of each of our tokens' slots
-    outgoing: Int32[Array, "n K"]  # that row's number; -1 for no slot, or a device that the token already names
+    outgoing: Int32[Array, "P n"]  # the number of each of our tokens among our rows to each target; -1 if not one
     incoming: Int32[Array, "P n"]  # the number of each source's token among its rows to us; -1 if it stays away
     routes: Routes  # of all P * n tokens, in our own slots
 
@@ -35,7 +44,7 @@ class Handle(NamedTuple):
     """What `dispatch` leaves for `combine`."""
 
     sizes: Int32[Array, "P P"]  # this round's rows from each source to each target
-    places: Int32[Array, "n K"]  # of our tokens in the send buffer; past its end for none
+    places: Int32[Array, "D n"]  # of each token's rows in the send buffer, D at the most; past its end for none
 
 
 def all_to_all_experts(
@@ -45,10 +54,12 @@ def all_to_all_experts(
     share = len(x) // plan.shape.expert
     start = index_along(plan.roles.expert, plan) * share
     x, routes = jax.tree.map(lambda rows: lax.dynamic_slice_in_dim(rows, start, share), (x, routes))
-    if plan.split(plan.expert_axes):
-        y = _run_rounds(x, routes, weights, plan)
-    else:
+    if not plan.split(plan.expert_axes):
         y = plan.kernel.experts(x, routes, weights, plan.spec.experts)
+    elif plan.backend == "fused_ep":
+        y = fused_experts(x, routes, weights, plan)
+    else:
+        y = _run_rounds(x, routes, weights, plan)
     y = sum_over(y, plan.tensor_axes, plan)
     return lax.all_gather(y, plan.split(plan.roles.expert), tiled=True) if plan.shape.expert > 1 else y
 
@@ -64,38 +75,29 @@ def _run_rounds(x: Float[Array, "n H"], routes: Routes, weights: ExpertWeights[A
     rounds = count_rounds(schedule.counts, buffers)
     if not buffers.one_round and (others := plan.split(plan.roles.data)):
         rounds = lax.pmax(rounds, others)  # one collective spans all replicas, so they must loop alike
+    tokens = tiled(x, plan)
 
-    def add_round(index: Array | int, y: Float32[Array, "n H"]) -> Float32[Array, "n H"]:
+    def add_round(index: Array | int, y: Float32[Array, "n ..."]) -> Float32[Array, "n ..."]:
         cuts = schedule.counts * index // rounds, schedule.counts * (index + 1) // rounds
         with jax.named_scope("dispatch"):
-            rows, row_routes, handle = dispatch(x, schedule, cuts, plan)
+            rows, row_routes, handle = dispatch(tokens, schedule, cuts, plan)
         with jax.named_scope("experts"):
-            rows = plan.kernel.experts(rows, row_routes, weights, plan.spec.experts)
+            rows = plan.kernel.experts(flat(rows, plan), row_routes, weights, plan.spec.experts)
         with jax.named_scope("combine"):
-            return y + combine(rows, handle, plan)
+            return y + combine(tiled(rows, plan), handle, plan)
 
-    y = jnp.zeros(x.shape, jnp.float32)
-    return (add_round(0, y) if buffers.one_round else lax.fori_loop(0, rounds, add_round, y)).astype(x.dtype)
+    y = jnp.zeros(tokens.shape, jnp.float32)
+    y = add_round(0, y) if buffers.one_round else lax.fori_loop(0, rounds, add_round, y)
+    return flat(y.astype(x.dtype), plan)
 
 
 def make_schedule(routes: Routes, plan: Plan) -> Schedule:
-    """Routes are tiny beside rows, so one all-gather hands every device all of them, with the counts."""
-    tokens, top_k = routes.slots.shape
-    devices = plan.size(plan.expert_axes)
-    targets = routes.slots // plan.slots_per_device  # -1 stays -1
-    needs = (targets[:, :, None] == jnp.arange(devices)).any(axis=1)
-    repeated = jnp.tril(targets[:, :, None] == targets[:, None, :], k=-1).any(axis=-1)
-    numbers = jnp.take_along_axis(jnp.cumsum(needs, axis=0) - 1, jnp.maximum(targets, 0), axis=1)
-    outgoing = jnp.where((targets < 0) | repeated, -1, numbers)
-
-    gate_bits = lax.bitcast_convert_type(routes.gates, jnp.int32)
-    ours = jnp.concatenate([routes.slots.reshape(-1), gate_bits.reshape(-1), needs.sum(axis=0, dtype=jnp.int32)])
-    everyones = lax.all_gather(ours, plan.split(plan.expert_axes))
-    slots, gate_bits, counts = jnp.split(everyones, [tokens * top_k, 2 * tokens * top_k], axis=1)
-    gates = lax.bitcast_convert_type(gate_bits, jnp.float32)
-    here = local_routes(Routes(slots.reshape(-1, top_k), gates.reshape(-1, top_k)), plan)
-    arrives = (here.slots >= 0).any(axis=1).reshape(devices, tokens)
-    return Schedule(counts, targets, outgoing, jnp.where(arrives, jnp.cumsum(arrives, axis=1) - 1, -1), here)
+    """Routes are tiny beside rows, so one all-gather hands every device all of them, and the counts follow."""
+    me, everyones = index_along(plan.expert_axes, plan), share_routes(routes, plan.split(plan.expert_axes))
+    needs = pairs_by_target(everyones.slots, plan) > 0
+    outgoing, incoming = (jnp.where(n, jnp.cumsum(n, axis=1) - 1, -1) for n in (needs[:, me], needs[me]))
+    here = by_token(local_routes(everyones, plan))
+    return Schedule(needs.sum(axis=2, dtype=jnp.int32).T, outgoing, incoming, here)
 
 
 def count_rounds(counts: Int32[Array, "P P"], buffers: Buffers) -> Int32[Array, ""] | int:
@@ -107,39 +109,38 @@ def count_rounds(counts: Int32[Array, "P P"], buffers: Buffers) -> Int32[Array, 
 
 
 def dispatch(
-    x: Float[Array, "n H"], schedule: Schedule, cuts: tuple[Array, Array], plan: Plan
-) -> tuple[Float[Array, "rows H"], Routes, Handle]:
+    x: Float[Array, "n ..."], schedule: Schedule, cuts: tuple[Array, Array], plan: Plan
+) -> tuple[Float[Array, "rows ..."], Routes, Handle]:
     """Sends the rows numbered from `cuts[0]` up to `cuts[1]`, and returns those that arrive, with their routes."""
     buffers, me = buffers_for(len(x), plan), index_along(plan.expert_axes, plan)
     first, end = cuts
     sizes = end - first
 
-    def place(numbers: Array, first: Array, size: Array, offset: Array, nowhere: int) -> Array:
-        return jnp.where((numbers >= first) & (numbers < first + size), offset + numbers - first, nowhere)
+    def place(numbers: Int32[Array, "P n"], first: Array, sizes: Array, nowhere: int) -> Int32[Array, "P n"]:
+        numbers = numbers - first[:, None]
+        return jnp.where((numbers >= 0) & (numbers < sizes[:, None]), _starts(sizes)[:, None] + numbers, nowhere)
 
-    to = schedule.targets
-    places = place(schedule.outgoing, first[me][to], sizes[me][to], _starts(sizes[me])[to], buffers.send)
-    token = jnp.broadcast_to(jnp.arange(len(x))[:, None], places.shape)
-    sent_tokens = jnp.zeros(buffers.send, jnp.int32).at[places].set(token, mode="drop")
-    rows = _send(_tiled(x, plan)[sent_tokens], buffers.receive, sizes, len(x), plan)
+    by_target = place(schedule.outgoing, first[me], sizes[me], buffers.send)
+    nth = jnp.arange(1, min(plan.spec.routing.top_k, len(sizes)) + 1)[:, None, None]
+    places = jnp.where(jnp.cumsum(by_target < buffers.send, axis=0) == nth, by_target, buffers.send).min(axis=1)
+    token = jnp.broadcast_to(jnp.arange(len(x)), places.shape)
+    sent_tokens = jnp.zeros(buffers.send, jnp.int32).at[places.reshape(-1)].set(token.reshape(-1), mode="drop")
+    rows = _send(x[sent_tokens], buffers.receive, sizes, len(x), plan)
 
-    per_source = (column[:, None] for column in (first[:, me], sizes[:, me], _starts(sizes[:, me])))
-    arrivals = place(schedule.incoming, *per_source, buffers.receive).reshape(-1)  # type: ignore[call-arg]
+    arrivals = place(schedule.incoming, first[:, me], sizes[:, me], buffers.receive).reshape(-1)
     origin = jnp.full(buffers.receive, len(arrivals)).at[arrivals].set(jnp.arange(len(arrivals)), mode="drop")
     routes = Routes(
         schedule.routes.slots.at[origin].get(mode="fill", fill_value=NOT_HERE),
         schedule.routes.gates.at[origin].get(mode="fill", fill_value=0),
     )
-    return rows.reshape(len(rows), -1), routes, Handle(sizes, places)
+    return rows, routes, Handle(sizes, places)
 
 
-def combine(rows: Float[Array, "rows H"], handle: Handle, plan: Plan) -> Float32[Array, "n H"]:
+def combine(rows: Float[Array, "rows ..."], handle: Handle, plan: Plan) -> Float32[Array, "n ..."]:
     """Returns each row to where it was sent from, and sums a token's rows."""
-    tokens = len(handle.places)
-    capacity = buffers_for(tokens, plan).send
-    back = _send(_tiled(rows, plan), capacity, handle.sizes.T, tokens, plan)
-    y = sum(back.at[places].get(mode="fill", fill_value=0).astype(jnp.float32) for places in handle.places.T)
-    return jnp.reshape(y, (tokens, -1))
+    tokens = handle.places.shape[1]
+    back = _send(rows, buffers_for(tokens, plan).send, handle.sizes.T, tokens, plan)
+    return back.at[handle.places].get(mode="fill", fill_value=0).sum(axis=0, dtype=jnp.float32)
 
 
 def _send(rows: Array, capacity: int, sizes: Int32[Array, "P P"], longest_slice: int, plan: Plan) -> Array:
@@ -152,11 +153,6 @@ def _send(rows: Array, capacity: int, sizes: Int32[Array, "P P"], longest_slice:
     output = jnp.full((capacity, *rows.shape[1:]), jnp.nan, rows.dtype)
     axes = plan.split(plan.expert_axes)
     return exchange(rows, output, _starts(sizes[me]), sizes[me], _starts(sizes)[me], sizes[:, me], axis_name=axes)
-
-
-def _tiled(rows: Float[Array, "rows H"], plan: Plan) -> Array:
-    """On TPU a row that fills whole tiles is sent as it lies, where `[rows, H]` is copied first."""
-    return rows.reshape(len(rows), -1, 128) if plan.platform == "tpu" and rows.shape[1] % 128 == 0 else rows
 
 
 def _starts(sizes: Int32[Array, "P ..."]) -> Int32[Array, "P ..."]:

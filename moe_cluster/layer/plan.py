@@ -1,5 +1,6 @@
 """The static plan: everything that decides a layer's compiled program, checked once."""
 
+import logging
 import math
 import os
 from collections.abc import Sequence
@@ -12,9 +13,12 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from moe_cluster.errors import ConfigError
 from moe_cluster.kernels.contract import Kernel
 from moe_cluster.kernels.select import select_kernel
+from moe_cluster.kernels.tpu.grouped import PallasKernel
 from moe_cluster.planning import layout
 from moe_cluster.planning.placement import slots_per_device
 from moe_cluster.spec import AXES, Backend, Exchange, LayerSpec, MeshRoles, MeshShape
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -29,7 +33,10 @@ class Choices:
 
 @dataclass(frozen=True)
 class Plan:
-    """Build one with `make_plan`."""
+    """Build one with `make_plan`.
+
+    With one kernel, `gmm_ep` and `fused_ep` take the same weights, so `dataclasses.replace` can switch between them.
+    """
 
     spec: LayerSpec
     mesh: Mesh
@@ -37,6 +44,21 @@ class Plan:
     backend: Backend
     exchange: Exchange
     kernel: Kernel
+
+    def __post_init__(self) -> None:
+        layout.choose_path(self.backend, self.exchange, self.shape)
+        if self.backend == "fused_ep" and not isinstance(self.kernel, PallasKernel):
+            raise ConfigError(f"fused_ep is a Pallas kernel, and cannot use the {self.kernel.name} kernel")
+        if self.interpreted and len({device.process_index for device in self.mesh.devices.flat}) > 1:
+            raise ConfigError(
+                "off TPU, Pallas kernels run in an interpreter that cannot span processes: "
+                "put all devices on one host, or use gmm_ep or gmm_tp with the default kernel"
+            )
+
+    @property
+    def interpreted(self) -> bool:
+        """Whether this runs in Pallas's interpreter, whose speed means nothing."""
+        return isinstance(self.kernel, PallasKernel) and self.kernel.interpreted
 
     @property
     def shape(self) -> MeshShape:
@@ -93,7 +115,11 @@ def make_plan(spec: LayerSpec, mesh: Mesh, choices: Choices = Choices(), roles: 
     first = mesh.devices.flat[0]
     local_devices = sum(device.process_index == first.process_index for device in mesh.devices.flat)
     threads = max(1, (choices.cores or usable_cores()) // local_devices)
-    return Plan(spec, mesh, roles, backend, exchange, select_kernel(choices.kernel, first.platform, threads))
+    kernel = "pallas" if backend == "fused_ep" and choices.kernel == "auto" else choices.kernel
+    plan = Plan(spec, mesh, roles, backend, exchange, select_kernel(kernel, first.platform, threads))
+    if plan.interpreted:
+        log.warning("there is no TPU, so %s runs in Pallas's interpreter: very slowly, and for checking only", backend)
+    return plan
 
 
 def usable_cores() -> int:

@@ -1,5 +1,6 @@
 """From tokens to logits, and from logits to experts and gates. All of it is float32."""
 
+from functools import partial
 from typing import NamedTuple
 
 import jax
@@ -34,8 +35,8 @@ def choose(logits: Float32[Array, "T E"], selection_bias: Float32[Array, " E"] |
     merit = jnp.nan_to_num(merit, nan=0.0)
     if rule.top_groups < rule.groups:
         merit = _keep_best_groups(merit, rule)
-    ids = _top_ids(merit, rule.top_k)
-    weights = jnp.take_along_axis(scores, ids, axis=-1)
+    on_tpu, elsewhere = (partial(top, count=rule.top_k) for top in (top_by_elimination, top_by_sorting))
+    ids, weights = lax.platform_dependent(merit, scores, tpu=on_tpu, default=elsewhere)
     if rule.select_first:
         weights = score(weights)
     if rule.renormalize:
@@ -45,12 +46,28 @@ def choose(logits: Float32[Array, "T E"], selection_bias: Float32[Array, " E"] |
 
 def _keep_best_groups(merit: Float32[Array, "T E"], rule: Routing) -> Float32[Array, "T E"]:
     grouped = merit.reshape(len(merit), rule.groups, -1)
-    counted = min(2 if rule.group_score == "top2_sum" else 1, grouped.shape[-1])
-    best = _top_ids(lax.top_k(grouped, counted)[0].sum(axis=-1), rule.top_groups)
-    kept = (best[:, :, None] == jnp.arange(rule.groups)).any(axis=1)
+    group_merit = best = grouped.max(axis=-1)
+    if rule.group_score == "top2_sum" and grouped.shape[-1] > 1:
+        is_best = grouped == best[..., None]
+        group_merit += jnp.where(is_best.sum(axis=-1) > 1, best, jnp.where(is_best, -jnp.inf, grouped).max(axis=-1))
+    theirs, ours, earlier = group_merit[:, None], group_merit[..., None], jnp.tri(rule.groups, k=-1, dtype=bool)
+    kept = ((theirs > ours) | ((theirs == ours) & earlier)).sum(axis=-1) < rule.top_groups
     return jnp.where(kept[:, :, None], grouped, -jnp.inf).reshape(merit.shape)
 
 
-def _top_ids(merit: Float32[Array, "T N"], count: int) -> Int32[Array, "T count"]:
+def top_by_sorting(merit: Float32[Array, "T E"], scores: Float32[Array, "T E"], count: int) -> TopK:
     # top_k orders -0.0 below 0.0, which would break the rule that ties go to the lower id.
-    return lax.top_k(jnp.where(merit == 0, 0.0, merit), count)[1]
+    ids = lax.top_k(jnp.where(merit == 0, 0.0, merit), count)[1]
+    return TopK(ids, jnp.take_along_axis(scores, ids, axis=-1))
+
+
+def top_by_elimination(merit: Float32[Array, "T E"], scores: Float32[Array, "T E"], count: int) -> TopK:
+    """The same for a TPU, where top_k sorts whole rows and a gather moves one element at a time."""
+    experts = jnp.arange(merit.shape[1])[:, None]
+
+    def take_best(left: Float32[Array, "E T"], _: None) -> tuple[Array, tuple[Array, Array]]:
+        best = jnp.where(left == left.max(axis=0), experts, len(experts)).min(axis=0)
+        return jnp.where(experts == best, -jnp.inf, left), (best, jnp.where(experts == best, scores.T, 0).sum(axis=0))
+
+    ids, weights = lax.scan(take_best, merit.T, length=count)[1]
+    return TopK(ids.T, weights.T)

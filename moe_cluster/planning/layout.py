@@ -13,10 +13,15 @@ def choose_path(backend: str, exchange: str, mesh: MeshShape) -> tuple[Backend, 
     backend = "gmm_ep" if backend == "auto" else backend
     require_one_of("backend", backend, Backend)
     if exchange == "auto":
-        exchange = "all_to_all" if backend != "gmm_tp" and mesh.attn_dp > 1 else "gather"
+        direct = backend == "fused_ep" or (backend == "gmm_ep" and mesh.attn_dp > 1)
+        exchange = "all_to_all" if direct else "gather"
     require_one_of("exchange", exchange, Exchange)
     if backend == "gmm_tp" and exchange != "gather":
         raise ConfigError("gmm_tp keeps every expert on every device, so its exchange is gather; or use gmm_ep")
+    if backend == "fused_ep" and exchange != "all_to_all":
+        raise ConfigError("fused_ep has the all_to_all exchange built in; for gather, use gmm_ep")
+    if backend == "fused_ep" and mesh.model > 1:
+        raise ConfigError(f"fused_ep cannot split an expert's width, so it needs model=1; the mesh has {mesh}")
     return backend, exchange  # type: ignore[return-value]
 
 
@@ -29,7 +34,7 @@ def width_shards(backend: Backend, mesh: MeshShape) -> int:
 
 
 def shard_width(spec: ExpertSpec, shards: int) -> int:
-    """The width that each shard holds. A split falls on the down projection's scale blocks, so the last may be short."""
+    """The width that each shard holds. Splits fall on the down projection's scale blocks, so the last may be short."""
     return round_up(math.ceil(spec.width / shards), spec.formats.down.block or 1)
 
 

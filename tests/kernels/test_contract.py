@@ -15,7 +15,14 @@ from moe_cluster.spec import Activation, ExpertSpec, Formats
 from tests import reference
 from tests.layers import DTYPES, FORMATS, random_expert
 
-KERNELS = ["xla", "cpu:avx512_bf16", "cpu:avx512_emulated", "cpu:avx2", "cpu:portable"]
+KERNELS = [
+    "xla",
+    "cpu:avx512_bf16",
+    "cpu:avx512_emulated",
+    "cpu:avx2",
+    "cpu:portable",
+    pytest.param("pallas", marks=pytest.mark.slow),
+]
 
 
 @pytest.fixture(params=KERNELS)
@@ -65,6 +72,8 @@ def test_every_activation(kernel, name, gates_on):
 @pytest.mark.parametrize(("rows", "hidden", "width"), [(1, 1, 1), (32, 96, 96), (5, 131, 67), (700, 64, 32)])
 def test_sizes_that_fit_no_tile(kernel, rows, hidden, width):
     spec = ExpertSpec(width)
+    if rows > 100 and "interpreted" in kernel.name:
+        pytest.skip("thousands of one-row DMAs take the interpreter minutes; tests/tpu covers several tiles")
     check(kernel, *random_case(spec, rows, hidden, "float32"), spec)
 
 

@@ -9,7 +9,7 @@ from moe_cluster.layer import TopK, moe, shard_weights
 from moe_cluster.layer.forward import step
 from moe_cluster.spec import ExpertSpec, Routing
 from tests import reference
-from tests.layers import every_path, layer_spec, plan_on, random_layer, random_tokens
+from tests.layers import and_fused_ep, every_path, layer_spec, plan_on, random_layer, random_tokens
 
 
 def check_routes(plan, ids, placement=None):
@@ -19,7 +19,7 @@ def check_routes(plan, ids, placement=None):
     assert reference.row_error(y, reference.routed(x, host.experts, plan.spec.experts, *routes)) < 1e-4
 
 
-@every_path
+@and_fused_ep
 def test_junk_in_padding_rows_reaches_neither_answers_nor_load(path):
     plan = plan_on("attn_dp=2", layer_spec(), path)
     host, x = random_layer(plan.spec), random_tokens(8, plan.spec)
@@ -34,7 +34,7 @@ def test_junk_in_padding_rows_reaches_neither_answers_nor_load(path):
     assert load.tolist() == [[0, 1, 0, 0, 0, 0, 1, 0], [0] * 8]
 
 
-@every_path
+@and_fused_ep
 def test_a_nan_token_spoils_only_its_own_row(path):
     plan = plan_on("attn_dp=4", layer_spec(shared=ExpertSpec(64)), path)
     host, x = random_layer(plan.spec), random_tokens(16, plan.spec)
@@ -52,7 +52,7 @@ def test_any_token_count_gives_exactly_its_rows(tokens, top_k):
     check_routes(plan, (np.arange(tokens)[:, None] + np.arange(top_k)) % 12)
 
 
-@every_path
+@and_fused_ep
 def test_an_idle_device_adds_exact_zeros(path):
     plan = plan_on("attn_dp=2", layer_spec(experts=ExpertSpec(128, bias=True)), path)
     check_routes(plan, [[0, 1], [6, 7]] * 4)
@@ -71,7 +71,7 @@ def test_data_replicas_under_different_skews(path):
     check_routes(plan_on("data=2,attn_dp=4", layer_spec(), path), [[0, 1]] * 512 + spread.tolist())
 
 
-@every_path
+@and_fused_ep
 def test_placement_never_changes_the_answer(path):
     plan = plan_on("attn_dp=2", layer_spec(num_experts=4), path)
     check_routes(plan, [[0, 1], [1, 2], [3, 0], [2, 3]], placement=np.array([2, 3, 0, 1]))

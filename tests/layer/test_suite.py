@@ -14,7 +14,7 @@ from moe_cluster.errors import ConfigError, InvalidArgumentError
 from moe_cluster.layer import Choices, TopK, make_plan, moe, shard_weights
 from moe_cluster.spec import Activation, ExpertSpec, Formats, MeshRoles, MeshShape, Routing
 from tests import reference
-from tests.layers import FORMATS, PATHS, every_path, layer_spec, plan_on, random_layer, random_tokens
+from tests.layers import FORMATS, PATHS, and_fused_ep, every_path, layer_spec, plan_on, random_layer, random_tokens
 
 MIXED = "attn_dp=2,expert=2,model=2"
 SHAPES = [MeshShape(*sizes) for sizes in itertools.product((1, 2, 4, 8), repeat=4)]
@@ -51,6 +51,10 @@ BLOCKS = {
 }
 
 
+def mixed(path):
+    return "attn_dp=2,expert=2" if path.backend == "fused_ep" else MIXED
+
+
 def check_block(plan, tokens):
     host, x = random_layer(plan.spec), random_tokens(tokens, plan.spec)
     y = moe(x, shard_weights(host, plan), plan)
@@ -64,10 +68,10 @@ def test_every_mesh(mesh, path):
     check_block(plan_on(mesh, AWKWARD, path), tokens=37)
 
 
-@every_path
+@and_fused_ep
 @pytest.mark.parametrize("block", BLOCKS)
 def test_each_kind_of_block_in_bfloat16(block, path):
-    check_block(plan_on(MIXED, replace(BLOCKS[block], dtype="bfloat16"), path), tokens=24)
+    check_block(plan_on(mixed(path), replace(BLOCKS[block], dtype="bfloat16"), path), tokens=24)
 
 
 @every_path
@@ -82,9 +86,9 @@ def test_the_xla_kernel_inside_each_path(path):
     check_block(plan_on(MIXED, AWKWARD, replace(path, kernel="xla")), tokens=37)
 
 
-@every_path
+@and_fused_ep
 def test_the_callers_logits_and_routes_give_the_routed_experts_alone(path):
-    plan = plan_on(MIXED, BLOCKS["deepseek"], path)
+    plan = plan_on(mixed(path), BLOCKS["deepseek"], path)
     host, x, rng = random_layer(plan.spec), random_tokens(11, plan.spec), np.random.default_rng(2)
     weights = shard_weights(host, plan)
     logits = rng.normal(size=(11, 8)).astype(np.float32)

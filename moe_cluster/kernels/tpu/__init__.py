@@ -1,0 +1,1 @@
+"""The Pallas kernels: `grouped.py` for a device's local work, and `fused.py` with the exchange built in."""
