@@ -100,8 +100,8 @@ class Engine:
         on_tpu = self.plan.platform == "tpu"
         paths = candidate_paths(choices.backend, choices.exchange, self.shape, on_tpu and choices.kernel != "xla")
         slice = slice_of(devices[0].device_kind, [tuple(device.coords) for device in devices]) if on_tpu else None
-        if slice is None:  # no figures for this hardware
-            return dict.fromkeys(paths, 1.0)
+        if slice is None:  # no figures for this hardware; and the interpreter's times would mean nothing
+            return dict.fromkeys(paths[:1] if self.plan.interpreted else paths, 1.0)
         seconds = {
             path: estimate(Deployment(self.plan.spec, slice, self.shape), path, bucket).seconds for path in paths
         }

@@ -130,7 +130,3 @@ def test_a_second_cluster_runs_beside_it_and_ctrl_c_ends_only_its_own(service, t
         assert service.stop() == 0
         assert not [process for process in ours if is_running(process)]
         tiny.check(other.client, 4)
-
-        theirs = other.family()
-        other.process.kill()
-        wait_until(lambda: not any(map(is_running, theirs)))

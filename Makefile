@@ -1,0 +1,40 @@
+PYTHON ?= python3
+MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
+PROMPT ?= Why do Mixture-of-Experts models need an all-to-all exchange? Answer in two sentences.
+
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: demo test test-slow lint bench stubs
+
+demo: $(READY)
+	$(BIN)/moe-cluster generate $(MODEL) "$(PROMPT)"
+
+test: $(READY)
+	$(BIN)/pytest -q -n 2
+
+test-slow: $(READY)
+	$(BIN)/pytest -q -n 2 -m "slow and not tpu"
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks.layer
+	$(BIN)/python -m benchmarks.formats
+	$(BIN)/python -m benchmarks.round_trip
+
+stubs: $(READY)
+	$(BIN)/python tools/generate_stubs.py
+
+$(READY): pyproject.toml constraints.txt setup.py $(wildcard moe_cluster/kernels/cpu/*.cc moe_cluster/kernels/cpu/*.h)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "moe-cluster needs Python 3.11 or later: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@$(BIN)/python -c 'from moe_cluster.kernels.cpu import native; native.is_built() or print("warning:", native.NOT_BUILT)'
+	@touch $@
+
+-include tools/vllm.mk

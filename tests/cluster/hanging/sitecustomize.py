@@ -1,0 +1,18 @@
+"""On PYTHONPATH, makes JAX's process 1 stall before every step of the all-to-all path, and so hang its peers."""
+
+import sys
+import time
+
+if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
+    import jax
+
+    from moe_cluster.engine import Engine
+
+    usual = Engine.run
+
+    def run(engine, step, shards, path=None):
+        if jax.process_index() == 1 and (path or engine.paths[step.bucket]).exchange == "all_to_all":
+            time.sleep(600)
+        return usual(engine, step, shards, path)
+
+    Engine.run = run

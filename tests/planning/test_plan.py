@@ -1,0 +1,94 @@
+import importlib.util
+import json
+import subprocess
+
+import pytest
+
+from moe_cluster.planning.chips import CHIPS, Slice, slice_of
+from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
+from moe_cluster.planning.layout import weight_bytes
+from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
+from tests.service import COMMAND
+
+needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is for x86-64 Linux")
+QWEN3_235B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 4096,
+    "moe_intermediate_size": 1536,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 94,
+    "torch_dtype": "bfloat16",
+}
+SPEC = LayerSpec(4096, 128, Routing(8), ExpertSpec(1536))
+FUSED, GATHER = Path("fused_ep", "all_to_all"), Path("gmm_ep", "gather")
+
+
+@pytest.fixture
+def plan(tmp_path):
+    def run(*flags, config=QWEN3_235B):
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        output = subprocess.check_output([*COMMAND, "plan", tmp_path, *flags], text=True)
+        return json.loads(output) if "--json" in flags else output
+
+    return run
+
+
+def test_a_model_that_does_not_fit_is_told_the_smallest_slice_that_does(plan):
+    report = plan("--tpu", "v5e:4x4", "--tokens", "8192", "--backend", "gmm_ep", "--exchange", "all_to_all", "--json")
+    assert report["weight_bytes"] == 94 * (8 * 3 * 4096 * 1536 * 2 + 128 * 4096 * 4)
+    assert (report["fits"], report["smallest_slice"], report["recommended_mesh"]) == (False, "v5e:4x8", None)
+    # 512 tokens, to and from the 6.6 devices that each needs, less its own; and the routes.
+    assert report["sent_bytes"] == pytest.approx(512 * 6.6 * 15 / 16 * 2 * 8192, rel=0.02)
+    assert report["network_tokens_per_second"] == pytest.approx(12.5e9 / (2 * 8192) / 94)
+
+
+def test_the_table_follows_the_checkpoints_format_and_marks_its_estimates(plan):
+    fp8 = QWEN3_235B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
+    table = plan("--tpu", "v5e:4x4", config=fp8)
+    assert "94 MoE layers in fp8/128" in table
+    assert "\nfits: 13.82 GiB" in table
+    assert "estimates, not measurements" in table
+
+
+@needs_libtpu
+def test_compile_gives_the_compilers_figure_even_for_a_model_that_does_not_fit(plan):
+    report = plan("--tpu", "v7x:2x2x1", "--tokens", "2048", "--backend", "gmm_ep", "--compile", "--json", config=QWEN3_235B | {"num_hidden_layers": 400})  # fmt: skip
+    assert not report["fits"]
+    assert 2**20 < report["temp_bytes"] < 4 * report["buffer_bytes"]
+
+
+def test_a_small_step_waits_for_weights_and_a_large_one_for_links():
+    deployment = Deployment(SPEC, Slice.parse("v6e:4x4"), MeshShape(attn_dp=16))
+    small, large = estimate(deployment, FUSED, 512), estimate(deployment, FUSED, 65536)
+    assert (small.bound, large.bound) == ("hbm", "links")
+    assert small.hbm == pytest.approx(weight_bytes(SPEC, "gmm_ep", deployment.mesh) / 1638e9, rel=0.05)
+    assert large.compute == pytest.approx(65536 * 8 * 6 * 4096 * 1536 / 16 / 918e12)
+
+
+def test_gather_loses_to_the_all_to_all_as_the_slice_grows():
+    def ratio(name):
+        deployment = Deployment(SPEC, (slice := Slice.parse(name)), MeshShape(attn_dp=slice.devices))
+        return estimate(deployment, GATHER, 8192).links / estimate(deployment, FUSED, 8192).links
+
+    assert ratio("v5p:2x2x2") < 1 < ratio("v5p:4x4x4")
+
+
+def test_the_link_model_against_a_published_all_to_all():
+    """sglang-jax on 16 v7x chips: 4,096 rows of 8,192 values from each device, out and back, in FP8: 1.34 ms."""
+    sent = 2 * 4096 * 8192 * 31 / 32
+    assert link_seconds(sent, "all_to_all", Slice.parse("v7x:2x2x4")) == pytest.approx(1.34e-3, rel=0.05)
+
+
+@needs_libtpu
+@pytest.mark.parametrize("name", ["v5e:2x4", "v5p:2x2x2", "v6e:4x4", "v7x:2x2x2"])
+def test_a_slice_is_recognised_from_its_devices(name):
+    from moe_cluster.layer.offline import absent_devices
+
+    devices = absent_devices(*name.split(":"))
+    found = slice_of(devices[0].device_kind, [tuple(device.coords) for device in devices])
+    assert (found, found.devices) == (Slice.parse(name), len(devices))
+
+
+def test_slices_run_from_the_smallest_up():
+    assert [slice.chips for slice in CHIPS["v7x"].slices()[:7]] == [4, 8, 16, 32, 64, 128, 192]
