@@ -2,16 +2,15 @@
 
 import argparse
 import os
-import subprocess
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from typing import Any
 
+from moe_cluster.cli.child import child_service
 from moe_cluster.cli.flags import whole_number
 from moe_cluster.client import Client
-from moe_cluster.errors import ClusterError, ConfigError
+from moe_cluster.errors import ConfigError
 from moe_cluster.extras import needs_extra
 
 
@@ -33,7 +32,8 @@ def run(options: argparse.Namespace) -> None:
     with needs_extra("transformers"):
         from moe_cluster.integrations.transformers import from_pretrained, load_tokenizer
 
-    service = nullcontext(options.address) if options.address else _own_service(options.model, options.hosts or 2)
+    flags = ["--hosts", str(options.hosts or 2), "--exchange", "all_to_all", "--max-batch-tokens", "128"]
+    service = nullcontext(options.address) if options.address else child_service(options.model, flags)
     with service as address, Client(address) as client:
         model = from_pretrained(options.model, client)
         _answer(model, load_tokenizer(options.model), options)
@@ -42,22 +42,6 @@ def run(options: argparse.Namespace) -> None:
                 f"Ray dashboard: {dashboard}{'' if options.address else ' (it ends with this command)'}",
                 file=sys.stderr,
             )
-
-
-@contextmanager
-def _own_service(model: str, hosts: int) -> Iterator[str]:
-    """In a process of its own, so that it shares no interpreter lock with attention."""
-    flags = ["--hosts", str(hosts), "--exchange", "all_to_all", "--max-batch-tokens", "128", "--port", "0"]
-    command = [sys.executable, "-m", "moe_cluster", "serve", model, *flags, "--until-stdin-closes"]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as server:
-        assert server.stdin and server.stdout
-        try:
-            if not (line := server.stdout.readline()).startswith("ready on "):
-                raise ClusterError("the service did not start, for the reason above")
-            yield line.split()[-1]
-        finally:
-            server.stdin.close()
-            server.wait()
 
 
 def _answer(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:

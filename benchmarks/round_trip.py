@@ -1,0 +1,37 @@
+"""What the service adds to one granite layer, beside the same layer in process. `python -m benchmarks.round_trip`"""
+
+import functools
+from contextlib import ExitStack
+
+import ml_dtypes
+import numpy as np
+
+import moe_cluster
+from benchmarks.timing import GRANITE, medians, print_table
+from moe_cluster.cli.child import child_service
+
+LAYERS = 6
+
+
+def main() -> None:
+    with ExitStack() as stack:
+        ways: dict[str, moe_cluster.Experts] = {"In process": moe_cluster.load(GRANITE, range(LAYERS))}
+        for name, hosts in (("One host", "1"), ("Two hosts", "2")):
+            flags = ["--hosts", hosts, "--layers", f"0-{LAYERS - 1}", "--max-batch-tokens", "128", "--no-dashboard"]
+            ways[name] = stack.enter_context(moe_cluster.Client(stack.enter_context(child_service(GRANITE, flags))))
+
+        def call(experts: moe_cluster.Experts, xs: np.ndarray, number: int) -> None:
+            experts.forward(number % LAYERS, xs[number % len(xs)])
+
+        rows = []
+        for tokens, calls in ((1, 100), (128, 10)):
+            xs = np.random.default_rng(0).normal(size=(7, tokens, 1024)).astype(ml_dtypes.bfloat16)
+            local, *remote = medians(
+                {name: functools.partial(call, way, xs) for name, way in ways.items()}, calls
+            ).values()
+            rows.append([str(tokens), f"{1e3 * local:.1f}", *(f"{1e3 * s:.1f} ({s / local:.1f}x)" for s in remote)])
+    print_table(["Tokens", *(f"{name}, ms" for name in ways)], rows)
+
+
+if __name__ == "__main__":
+    main()
