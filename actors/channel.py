@@ -34,7 +34,7 @@ class Endpoint:
 class HostEnd:
     def __init__(self, ip: str, key: bytes, role: HostRole, layouts: RowLayouts) -> None:
         self._key, self._layouts, self._number = key, layouts, 0
-        self._socket = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket: Any = zmq.Context.instance().socket(zmq.ROUTER)
         self._socket.ipv6 = ":" in ip
         self._socket.bind(f"tcp://[{ip}]:*" if ":" in ip else f"tcp://{ip}:*")
         self.endpoint = Endpoint(self._socket.getsockopt_string(zmq.LAST_ENDPOINT), role)
@@ -70,7 +70,7 @@ class FrontEnd:
         self._loop, self._number = asyncio.get_running_loop(), 0
         self._replies: dict[int, list[Any]] = {}
         self._done: asyncio.Future[None] | None = None
-        self._sockets = [zmq.Context.instance().socket(zmq.DEALER) for _ in endpoints]
+        self._sockets: list[Any] = [zmq.Context.instance().socket(zmq.DEALER) for _ in endpoints]
         for rank, (socket, endpoint) in enumerate(zip(self._sockets, endpoints, strict=True)):
             socket.routing_id, socket.linger, socket.ipv6 = key, 0, "[" in endpoint.address
             socket.connect(endpoint.address)
@@ -106,7 +106,7 @@ class FrontEnd:
 
     def _drain(self, rank: int) -> None:
         socket = self._sockets[rank]
-        while socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+        while socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
             header, *frames = socket.recv_multipart(zmq.DONTWAIT, copy=False)
             number, self.compiles[rank] = _DONE.unpack(header)
             if number == self._number:

@@ -122,7 +122,9 @@ class Gang:
     ) -> list[Any]:
         """Runs a stage on `ranks`, by default every host, and fails as soon as one does."""
         ranks = ranks or range(len(self._actors))
-        work = asyncio.gather(*(_on_host(rank, stage, call(rank, self._actors[rank])) for rank in ranks))
+        work: asyncio.Future[Any] = asyncio.gather(
+            *(_on_host(rank, stage, call(rank, self._actors[rank])) for rank in ranks)
+        )
         follower = asyncio.create_task(_follow(stage, self._actors, self._spec.start_timeout))
         try:
             await asyncio.wait([work, follower], return_when=asyncio.FIRST_COMPLETED)

@@ -47,6 +47,5 @@ with moe_cluster.Client(sys.argv[1]) as experts:
         times.append(time.perf_counter())
     _, serial, together = np.diff(times)
     difference = np.abs(np.subtract(results[1], results[2])).max() / np.abs(results[1]).max()
-    print(
-        f"in turn {serial:.2f} s, overlapped {together:.2f} s: {serial / together:.2f}x; answers differ by {difference:.1g}"
-    )
+    print(f"in turn {serial:.2f} s, overlapped {together:.2f} s: {serial / together:.2f}x")
+    print(f"the answers differ by {difference:.1g}")

@@ -121,7 +121,7 @@ class Call(NamedTuple):
 def row_layout(info: LayerInfo, source: Source) -> list[tuple[int, np.dtype]]:
     """The width and dtype of each of a `Call`'s arrays."""
     float32, top_k = np.dtype(np.float32), info.routing.top_k
-    routing = {
+    routing: dict[Source, list[tuple[int, np.dtype]]] = {
         "router": [],
         "logits": [(info.num_experts, float32)],
         "topk": [(top_k, np.dtype(np.int32)), (top_k, float32)],

@@ -157,8 +157,11 @@ class Engine:
         sample = next(iter(shards.values()))
         if self.shape.devices == 1:
             return sample  # the program's own transfer is the quickest
-        shape = (bucket, sample.shape[1])
-        return jax.make_array_from_callback(shape, self._tokens, lambda at: shards[(at[0].start or 0) // len(sample)])
+
+        def shard_at(index: Any) -> np.ndarray:
+            return shards[(index[0].start or 0) // len(sample)]
+
+        return jax.make_array_from_callback((bucket, sample.shape[1]), self._tokens, shard_at)
 
     def _replicated_count(self, tokens: int) -> jax.Array:
         return jax.make_array_from_callback((), self._everywhere, lambda _: np.int32(tokens))

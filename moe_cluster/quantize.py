@@ -14,9 +14,9 @@ def encode(values: np.ndarray, format: WeightFormat) -> Matrix:
         return Matrix(format, values.astype(STORAGE[format.element], copy=False))
     outputs, inputs = values.shape
     block = format.block or inputs
-    blocks = np.zeros((outputs, round_up(inputs, block)), np.float32)
-    blocks[:, :inputs] = values
-    blocks = blocks.reshape(outputs, -1, block)
+    padded = np.zeros((outputs, round_up(inputs, block)), np.float32)
+    padded[:, :inputs] = values
+    blocks = padded.reshape(outputs, -1, block)
     peak = np.abs(blocks).max(axis=-1)
     if format.element == "mxfp4":
         codes, exponents = _mx_codes(blocks, peak)

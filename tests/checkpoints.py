@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _SMALL = {
@@ -74,6 +75,15 @@ def write_tiny(model_type, folder, **changes):
     model = tiny_model(model_type, **changes)
     model.save_pretrained(folder)
     return model
+
+
+def write_tokenizer(folder):
+    """Its words are w0 to w95."""
+    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, "w3"))
+    words.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", padding_side="left")
+    tokenizer.save_pretrained(folder)
+    return tokenizer
 
 
 def moe_blocks(model):

@@ -1,4 +1,4 @@
-"""An MoE layer in plain float64 NumPy, one token at a time. It shares no code with the product, and only reads specs."""
+"""An MoE layer in plain float64 NumPy, one token at a time. It reads specs, and shares no product code."""
 
 import math
 

@@ -66,7 +66,7 @@ def _compressed(settings: Mapping[str, Any]) -> Scheme | str:
         packed, symmetric = "pack" in str(group.get("format") or settings.get("format")), weights.get("symmetric", True)
         if kind not in ("float8", "int8") or packed or not symmetric or weights.get("actorder") == "group":
             return f"compressed-tensors {settings.get('format')} ({'' if symmetric else 'asymmetric '}{kind})"
-        block = weights.get("block_structure") or (weights.get("group_size") and (1, weights["group_size"]))
+        block: Any = weights.get("block_structure") or (weights.get("group_size") and (1, weights["group_size"]))
         block = block if weights.get("strategy") in ("block", "group") else None
         format = WeightFormat("fp8" if kind == "float8" else "int8", block[1] if block else None)
         scheme = Scheme(format, tuple(block or scheme.block), inputs and f"{inputs['type']}{inputs['num_bits']}")

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import Any
 
 import ml_dtypes
 import numpy as np
@@ -86,14 +87,14 @@ class Tensors:
         rows, columns = range(height)[part[1]], range(width)[part[2]]
         start = tensor.start + ((part[0] * height + rows.start) * width + columns.start) * dtype.itemsize
         span = ((len(rows) - 1) * width + len(columns)) * dtype.itemsize
-        layout = {
+        layout: dict[str, Any] = {
             "shape": (len(rows), len(columns)),
             "dtype": dtype,
             "strides": (width * dtype.itemsize, dtype.itemsize),
         }
         path = self.store.local_path(tensor.file) if len(rows) > 1 and len(columns) < width else None
         if path is None:  # a remote store would charge a request for each row, so the gaps come too
-            array, count = np.ndarray(buffer=self.store.read(tensor.file, start, start + span), **layout), span  # type: ignore[call-overload]
+            array, count = np.ndarray(buffer=self.store.read(tensor.file, start, start + span), **layout), span
         else:
             skip = start % mmap.ALLOCATIONGRANULARITY
             try:
@@ -101,7 +102,7 @@ class Tensors:
                     pages = mmap.mmap(file.fileno(), skip + span, offset=start - skip, access=mmap.ACCESS_READ)
             except (OSError, ValueError) as error:
                 raise unreadable(path, error) from error
-            array = np.ndarray(buffer=pages, offset=skip, **layout).copy()  # type: ignore[call-overload]
+            array = np.ndarray(buffer=pages, offset=skip, **layout).copy()
             count = array.nbytes
         with _counting:
             self.bytes_read += count

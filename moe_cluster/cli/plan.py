@@ -70,10 +70,13 @@ def render(report: dict[str, Any]) -> list[str]:
             f"{row['buffer_bytes'] / 2**20:11.1f}  {row['sent_bytes'] / 2**20:9.2f}",
         )
         lines.append(f"{row['tokens']:7}  {path:<24}  {sizes}  {1e3 * row['estimated_seconds']:12.3f}  {row['bound']}")
-    rates = "the slice, at {tokens} a step, an estimated {estimated_tokens_per_second:,.0f}; the front-end's {network_gbps} Gbit/s, {network_tokens_per_second:,.0f}"
-    lines += ["", "Tokens per second through all layers: " + rates.format(**report)]
+    lines += [
+        "",
+        "Tokens per second through all layers",
+        "  the slice, at {tokens} a step: {estimated_tokens_per_second:,.0f} (estimated)".format(**report),
+        "  the front-end's {network_gbps} Gbit/s: {network_tokens_per_second:,.0f}".format(**report),
+    ]
     if "temp_bytes" in report:
-        lines.append(
-            f"Compiled for {report['tpu']} at {report['tokens']} tokens: {report['temp_bytes'] / 2**20:,.1f} MiB of temporary HBM"
-        )
+        temp = f"{report['temp_bytes'] / 2**20:,.1f} MiB of temporary HBM"
+        lines += ["", f"Compiled for {report['tpu']} at {report['tokens']} tokens: {temp}"]
     return lines

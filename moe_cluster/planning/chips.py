@@ -83,4 +83,5 @@ def slice_of(device_kind: str, coordinates: list[tuple[int, ...]]) -> Slice | No
     """From what JAX says of a mesh's devices. None for a chip whose figures are not here."""
     kinds = {"TPU v5 lite": "v5e", "TPU v5e": "v5e", "TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}
     chip = CHIPS.get({**kinds, "TPU v6e": "v6e", "TPU7x": "v7x"}.get(device_kind, ""))
-    return chip and Slice(chip, tuple(len(set(axis)) for axis in zip(*coordinates, strict=True))[: chip.dimensions])
+    sides = tuple(len(set(axis)) for axis in zip(*coordinates, strict=True))
+    return Slice(chip, sides[: chip.dimensions]) if chip else None

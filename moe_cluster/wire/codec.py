@@ -64,7 +64,7 @@ def write_request(layer: int, inputs: Inputs) -> pb.ForwardRequest:
 def read_inputs(request: pb.ForwardRequest) -> Inputs:
     if not request.HasField("x"):
         raise InvalidArgumentError("x: expected a tensor, got none")
-    present = (field for field in Inputs._fields if request.HasField(field))  # type: ignore[arg-type]
+    present = (field for field in Inputs._fields if request.HasField(field))
     return Inputs(**{field: read_tensor(field, getattr(request, field)) for field in present})
 
 
@@ -81,9 +81,7 @@ def read_reply(reply: pb.ForwardReply) -> np.ndarray:
 def read_description(reply: pb.DescribeReply) -> Description:
     fields = to_dict(reply)
     layers = tuple(LayerInfo(**layer | {"routing": Routing(**layer["routing"])}) for layer in fields["layers"])
-    return Description(
-        **fields | {"layers": layers, "buckets": tuple(reply.buckets), "limits": Limits(**fields["limits"])}
-    )
+    return Description(reply.model, reply.model_type, layers, tuple(reply.buckets), Limits(**fields["limits"]))
 
 
 def to_dict(message: Message) -> dict[str, Any]:

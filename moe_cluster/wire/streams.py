@@ -25,7 +25,7 @@ class _Stream:
     def _send(self, request: pb.ForwardRequest, future: Any) -> None:
         id = request.id = next(self._ids)
         self._waiting[id] = future
-        future.add_done_callback(lambda _: future.cancelled() and self._withdraw(id))
+        future.add_done_callback(lambda _: self._withdraw(id) if future.cancelled() else None)
         self._outbox.put_nowait(request)
         if self.failure:  # it ended meanwhile, perhaps without seeing this request
             self._end(self.failure)

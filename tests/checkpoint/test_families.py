@@ -13,7 +13,18 @@ from moe_cluster.spec import Routing
 from tests.checkpoints import block_output, edit_config, edit_tensors, moe_blocks, tiny_model, write_tiny
 from tests.reference import row_error
 
-MAIN = ["granitemoe", "mixtral", "qwen2_moe", "qwen3_moe", "olmoe", "deepseek_v2", "deepseek_v3", "glm4_moe", "gpt_oss", "llama4_text"]  # fmt: skip
+MAIN = [
+    "granitemoe",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "olmoe",
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe",
+    "gpt_oss",
+    "llama4_text",
+]
 IN_TRANSFORMERS = sorted(set(BUILT_IN) - {"kimi_k2", "llama4"})  # those two have tests of their own
 X = np.random.default_rng(0).normal(size=(13, 64)).astype(np.float32)
 

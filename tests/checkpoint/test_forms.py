@@ -115,7 +115,7 @@ def test_a_url_is_read_in_ranges(single, expected):
 
 
 def test_a_gated_model_on_the_hub_at_a_revision(sharded, expected, tmp_path, monkeypatch):
-    with file_server(sharded, token="secret") as (url, sent):
+    with file_server(sharded, token="secret") as (url, _):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
         settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "cache")}
         for name, value in {**settings, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}.items():

@@ -9,9 +9,36 @@ from moe_cluster.spec import MeshShape
 from tests.checkpoints import write_tiny
 from tests.service import COMMAND
 
-FLAGS = ["org/model", "--hosts", "2", "--mesh", "attn_dp=2,model=1", "--layers", "0-2,7", "--revision", "1.10", "--no-dashboard"]  # fmt: skip
-YAML = "# a comment\nversion: 1\nmodel: org/model\nhosts: 2\nmesh: attn_dp=2\nlayers: 0-2,7\nrevision: 1.10\ndashboard: no\n"
-NESTED = {"model": "org/model", "hosts": 2, "mesh": {"attn_dp": 2}, "layers": ["0-2", 7], "revision": "1.10", "dashboard": False, "dtype": None}  # fmt: skip
+FLAGS = [
+    "org/model",
+    "--hosts",
+    "2",
+    "--mesh",
+    "attn_dp=2,model=1",
+    "--layers",
+    "0-2,7",
+    "--revision",
+    "1.10",
+    "--no-dashboard",
+]
+YAML = """# a comment
+version: 1
+model: org/model
+hosts: 2
+mesh: attn_dp=2
+layers: 0-2,7
+revision: 1.10
+dashboard: no
+"""
+NESTED = {
+    "model": "org/model",
+    "hosts": 2,
+    "mesh": {"attn_dp": 2},
+    "layers": ["0-2", 7],
+    "revision": "1.10",
+    "dashboard": False,
+    "dtype": None,
+}
 
 
 def settings(*arguments):

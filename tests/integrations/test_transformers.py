@@ -3,12 +3,18 @@ import shutil
 import pytest
 import torch
 import transformers
-from tokenizers import Tokenizer, models, pre_tokenizers
 
 import moe_cluster
 from moe_cluster.integrations.transformers import from_pretrained
 from tests.checkpoint.test_families import IN_TRANSFORMERS, MAIN
-from tests.checkpoints import edit_tensors, quantise_fp8_blocks, randomise_as_mxfp4, tiny_model, write_tiny
+from tests.checkpoints import (
+    edit_tensors,
+    quantise_fp8_blocks,
+    randomise_as_mxfp4,
+    tiny_model,
+    write_tiny,
+    write_tokenizer,
+)
 from tests.reference import row_error
 from tests.service import Service
 
@@ -65,9 +71,7 @@ def test_quantised_checkpoints(tmp_path, quantised):
 
 def test_generate_batches_streaming_and_pipeline(tmp_path):
     stock = write_tiny("qwen2_moe", tmp_path)
-    words = Tokenizer(models.WordLevel({f"w{n}": n for n in range(96)}, "w3"))
-    words.pre_tokenizer = pre_tokenizers.Whitespace()
-    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", padding_side="left")
+    tokenizer = write_tokenizer(tmp_path)
     model, batch = in_process(tmp_path), tokenizer(["w5 w6 w7", "w9"], padding=True, return_tensors="pt")
     expected = stock.generate(**batch, max_new_tokens=5)
     answer = tokenizer.decode(expected[0, 3:])

@@ -53,7 +53,17 @@ def test_the_table_follows_the_checkpoints_format_and_marks_its_estimates(plan):
 
 @needs_libtpu
 def test_compile_gives_the_compilers_figure_even_for_a_model_that_does_not_fit(plan):
-    report = plan("--tpu", "v7x:2x2x1", "--tokens", "2048", "--backend", "gmm_ep", "--compile", "--json", config=QWEN3_235B | {"num_hidden_layers": 400})  # fmt: skip
+    report = plan(
+        "--tpu",
+        "v7x:2x2x1",
+        "--tokens",
+        "2048",
+        "--backend",
+        "gmm_ep",
+        "--compile",
+        "--json",
+        config=QWEN3_235B | {"num_hidden_layers": 400},
+    )
     assert not report["fits"]
     assert 2**20 < report["temp_bytes"] < 4 * report["buffer_bytes"]
 

@@ -1,0 +1,50 @@
+"""A host holds and reads its own share of a checkpoint, and little more."""
+
+import json
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from moe_cluster.checkpoint import open_model
+from tests.checkpoints import GRANITE
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+HOST = """
+import json, re, sys
+from moe_cluster.actors.jax_group import Group, join
+from moe_cluster.checkpoint import open_model
+from moe_cluster.engine import Engine, EngineOptions
+from moe_cluster.layer import Choices
+from moe_cluster.trials import Trials
+
+def memory(field):
+    return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+
+name, backend, coordinator, cache, rank = sys.argv[1:]
+join(Group(coordinator, 2, "cpu", 2, cache, 120), int(rank), "127.0.0.1")
+model = open_model(name)
+engine = Engine(model, EngineOptions(choices=Choices(backend)))
+before = memory("VmRSS")
+Trials(engine).load(True)
+print(json.dumps({"peak": memory("VmHWM") - before, "read": model.bytes_read}))
+"""
+LAYER = 32 * 3 * 1024 * 512 * 2
+SHARE = 24 * LAYER / 2
+
+
+@pytest.mark.parametrize("backend", ["gmm_ep", "gmm_tp"])
+def test_two_hosts_each_read_and_hold_half_of_granite(backend, tmp_path):
+    open_model(GRANITE).download()
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        command = [sys.executable, "-c", HOST, GRANITE, backend, f"127.0.0.1:{probe.getsockname()[1]}", tmp_path]
+    hosts = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
+    for host in hosts:
+        report = json.loads(host.communicate(timeout=400)[0].splitlines()[-1])
+        print(
+            f"{backend}: read {report['read'] / SHARE:.3f} of its share, peak {(report['peak'] - SHARE) / LAYER:.2f} layers over"
+        )
+        assert SHARE <= report["read"] < 1.002 * SHARE  # and the routers
+        assert SHARE <= report["peak"] < SHARE + LAYER
