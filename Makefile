@@ -1,11 +1,12 @@
 PYTHON ?= python3
+NEWEST_PYTHON ?= python3.13
 MODEL ?= ibm-granite/granite-3.1-1b-a400m-instruct
 PROMPT ?= Why do Mixture-of-Experts models need an all-to-all exchange? Answer in two sentences.
 
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow lint bench stubs
+.PHONY: demo test test-slow test-newest lint bench stubs
 
 demo: $(READY)
 	$(BIN)/moe-cluster generate $(MODEL) "$(PROMPT)"
@@ -15,6 +16,12 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -q -n 2 -m "slow and not tpu"
+
+# The newest JAX needs a newer Python. These tests need no torch.
+test-newest:
+	$(NEWEST_PYTHON) -m venv .venv-newest
+	.venv-newest/bin/pip install --quiet --constraint constraints.txt --editable '.[tpu]' hypothesis pytest pytest-timeout pytest-xdist
+	.venv-newest/bin/pytest -q -n 2 -m "not slow and not tpu or newest" tests/kernels tests/layer tests/tpu tests/test_dummy.py
 
 lint: $(READY)
 	$(BIN)/ruff check .
