@@ -95,3 +95,13 @@ def no_races(capfd):
     printed = capfd.readouterr().out
     assert "RACE DETECTED" not in printed, printed
     assert "non-zero count" not in printed, printed
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_compiles(request):
+    """These programs are tiny and run once, so nearly all their time is LLVM's. The TPU compiler is left as it is."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    on_cpu = jax.default_backend() == "cpu" and not request.module.__name__.endswith("test_compiled")
+    jax.config.update("jax_disable_most_optimizations", on_cpu)
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

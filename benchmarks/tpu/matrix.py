@@ -49,12 +49,15 @@ class Case:
         return " ".join(self.words)
 
     def plan(self) -> Plan:
-        """On the default mesh, except that `fused_ep` cannot put spare devices on `model` and replicates instead."""
-        devices = absent_devices(self.chip, self.topology)
-        shape = MeshShape.default(len(devices), self.spec.num_experts)
-        if self.path == "fused_ep":
-            shape = replace(shape, data=shape.model, model=1)
-        return make_plan(self.spec, make_mesh(shape, devices), PATHS[self.path])
+        return plan_for(self.spec, self.path, absent_devices(self.chip, self.topology))
+
+
+def plan_for(spec: LayerSpec, path: str, devices: Sequence[jax.Device]) -> Plan:
+    """On the default mesh, except that `fused_ep` cannot put spare devices on `model` and replicates instead."""
+    shape = MeshShape.default(len(devices), spec.num_experts)
+    if path == "fused_ep":
+        shape = replace(shape, data=shape.model, model=1)
+    return make_plan(spec, make_mesh(shape, devices), PATHS[path])
 
 
 def cases(buckets: Sequence[int] = BUCKETS) -> Iterator[Case]:

@@ -38,16 +38,16 @@ def shard_width(spec: ExpertSpec, shards: int) -> int:
     return round_up(math.ceil(spec.width / shards), spec.formats.down.block or 1)
 
 
-def weight_bytes(spec: LayerSpec, backend: Backend, mesh: MeshShape) -> int:
-    """One layer's bytes on one device, before a kernel pads them to its tiles."""
+def weight_bytes(spec: LayerSpec, backend: Backend, mesh: MeshShape, multiple: int = 1) -> int:
+    """One layer's bytes on one device, if its kernel pads each side of a matrix to `multiple`: 128 on TPU."""
     slots = slots_per_device(spec.num_experts, expert_shards(backend, mesh))
-    total = slots * _expert_bytes(spec.experts, spec.hidden, width_shards(backend, mesh))
+    total = slots * _expert_bytes(spec.experts, spec.hidden, width_shards(backend, mesh), multiple)
     if spec.shared:
-        total += _expert_bytes(spec.shared, spec.hidden, mesh.expert * mesh.model)
+        total += _expert_bytes(spec.shared, spec.hidden, mesh.expert * mesh.model, multiple)
     return total + 4 * spec.num_experts * spec.hidden
 
 
-def _expert_bytes(spec: ExpertSpec, hidden: int, shards: int) -> int:
-    width, formats = shard_width(spec, shards), spec.formats
+def _expert_bytes(spec: ExpertSpec, hidden: int, shards: int, multiple: int) -> int:
+    hidden, width, formats = round_up(hidden, multiple), round_up(shard_width(spec, shards), multiple), spec.formats
     matrices = formats.gate.nbytes(width, hidden) + formats.up.nbytes(width, hidden)
     return matrices + formats.down.nbytes(hidden, width) + spec.bias * 4 * (2 * width + hidden)

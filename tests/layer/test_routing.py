@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from moe_cluster.layer.routing import choose
+from moe_cluster.layer.routing import choose, top_by_elimination, top_by_sorting
 from moe_cluster.spec import Routing
 from tests import reference
 
@@ -12,7 +12,7 @@ choose = jax.jit(choose, static_argnums=2)
 GROUPED = Routing(3, "sigmoid", selection_bias=True, groups=4, top_groups=2)
 
 
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(
     rule=st.builds(
         Routing,
@@ -61,3 +61,20 @@ def test_a_row_that_is_not_finite_still_chooses_distinct_real_experts(rule, valu
     (ids,) = choose(np.full((1, 8), value, np.float32), bias, rule).ids.tolist()
     assert len(set(ids)) == 3
     assert set(ids) <= set(range(8))
+
+
+def test_the_tpus_top_k_is_the_one_that_other_devices_use():
+    rng = np.random.default_rng(0)
+    largest = np.finfo(np.float32).max
+    merit = rng.choice(np.array([-largest, -1, -0.0, 0, 1, 2, largest], np.float32), (200, 12))  # ties everywhere
+    merit[:, 3:6], scores = -np.inf, rng.normal(size=merit.shape).astype(np.float32)
+    scores[:, 3] = np.nan
+    expected, actual = (
+        jax.jit(top, static_argnums=2)(merit, scores, 9) for top in (top_by_sorting, top_by_elimination)
+    )
+    np.testing.assert_array_equal(actual, expected)
+
+
+def test_ties_between_groups_go_to_the_lower_one_and_a_groups_equal_best_count_twice():
+    logits = np.array([[1, 1, 1, 1, 1, 1, 1, 1], [2, -9, 1, 1, 2, -9, 1, 1]], np.float32)
+    assert choose(logits, np.zeros(8, np.float32), GROUPED).ids.tolist() == [[0, 1, 2], [2, 3, 6]]

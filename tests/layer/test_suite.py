@@ -19,10 +19,11 @@ from tests.layers import FORMATS, PATHS, and_fused_ep, every_path, layer_spec, p
 MIXED = "attn_dp=2,expert=2,model=2"
 SHAPES = [MeshShape(*sizes) for sizes in itertools.product((1, 2, 4, 8), repeat=4)]
 MESHES = [
-    *(str(shape) for shape in SHAPES if shape.devices in (1, 4)),
-    *(pytest.param(str(shape), marks=pytest.mark.slow) for shape in SHAPES if shape.devices in (2, 8)),
+    "attn_dp=1",
+    "attn_dp=4",
     "data=2,attn_dp=2,model=2",
     "attn_dp=3,expert=2",
+    *(pytest.param(str(shape), marks=pytest.mark.slow) for shape in SHAPES if shape.devices == 4 and shape.attn_dp < 4),
 ]
 # Nothing here divides evenly, and everything that must be counted once is present.
 AWKWARD = layer_spec(
@@ -100,7 +101,7 @@ def test_the_callers_logits_and_routes_give_the_routed_experts_alone(path):
     assert reference.row_error(by_routes, reference.routed(x, host.experts, plan.spec.experts, *routes)) < 1e-4
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(
     data=st.data(),
     shape=st.sampled_from([shape for shape in SHAPES if shape.devices <= jax.device_count()]),

@@ -1,1 +1,1 @@
-from tests.layers import no_races  # noqa: F401
+from tests.layers import no_races, quick_compiles  # noqa: F401

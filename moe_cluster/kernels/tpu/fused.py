@@ -145,7 +145,7 @@ class _Exchange:
 
         @pl.loop(0, self.geometry.devices)
         def _(device: Array) -> None:
-            pl.semaphore_signal(barrier, device_id={self.geometry.axes: device})
+            pl.semaphore_signal(barrier, device_id=self._peer(device))
 
         pl.semaphore_wait(barrier, self.geometry.devices)
         pl.loop(0, min(_WAVES_AHEAD, self.geometry.waves))(self._send)
@@ -173,8 +173,12 @@ class _Exchange:
 
     def deliver(self, row: Array, total: Ref, semaphore: Ref) -> None:
         device, place = _split(self.manifest.home_addresses[row])
-        to = {self.geometry.axes: device}
+        to = self._peer(device)
         pltpu.make_async_remote_copy(total, self.returns.at[place], semaphore, self.returned, to).start()
+
+    def _peer(self, device: Array) -> Any:
+        """Along the mesh's other axes it is where we are."""
+        return {self.geometry.axes: device}
 
     def _await_waves(self, end: Array) -> None:
         start = self.next_wave[0]
@@ -191,7 +195,7 @@ class _Exchange:
 
         def send_row(_: Array, entry: Array) -> None:
             device, place = _split(manifest.send_addresses[entry])
-            token, to = self.tokens.at[entry - device * self.tokens.shape[0]], {self.geometry.axes: device}
+            token, to = self.tokens.at[entry - device * self.tokens.shape[0]], self._peer(device)
             pltpu.make_async_remote_copy(token, self.inbox.at[place], self.sent, self.arrived.at[wave], to).start()
 
         first = wave * bitmap_words(entries)

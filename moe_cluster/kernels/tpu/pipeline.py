@@ -77,7 +77,7 @@ class Scratch(NamedTuple):
 
 
 class Tile(NamedTuple):
-    index: Array
+    number: Array
     group: Array
     size: Array
     offset: Array  # in the scratch that holds two tiles
@@ -168,7 +168,7 @@ class _Pipeline:
 
         for copy in self.list_copies(tile):
             copy.wait()
-        self.ports.await_slot(self.work.tile_slots[tile.index])
+        self.ports.await_slot(self.work.tile_slots[tile.number])
         return walk(lambda word: scratch.bitmap[0, word], rows, cursor, tile.size, fetch)
 
     def flatten(self, tile: Tile) -> None:

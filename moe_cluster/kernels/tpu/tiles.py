@@ -58,15 +58,21 @@ def choose_tiles(weights: ExpertWeights[Array], dtype: DTypeLike, rows: int, usu
     width, hidden = weights.gate.values.shape[-1], weights.down.values.shape[-1]
     itemsize = np.dtype(dtype).itemsize
     # Rows arrive, lie flat, become activations, then float32 results, and leave. Two tiles' gates are held.
-    row_bytes = (3 * itemsize + 4) * (padded_hidden(hidden) + 8 * LANES) + itemsize * width + 8 * LANES
-    mxfp4 = weights.gate.values.dtype == np.uint32
+    row_bytes = itemsize * (2 * padded_hidden(hidden) + hidden + width) + 4 * hidden + 2 * 4 * LANES
+    projections = weights.gate, weights.up, weights.down
+    mxfp4 = any(p.values.dtype == np.uint32 for p in projections)
+    full_precision = itemsize == 4 or any(p.values.dtype in (np.float32, np.uint16) for p in projections)
     step_rows = min(_step_rows(usual, mxfp4), _power_of_two(max(rows, MIN_ROWS)), limits.tile_rows)
+    if full_precision:  # six passes, so a long step only lengthens the program
+        step_rows = min(step_rows, _MXU_ROWS)
 
     for narrowest in (_MXU_COLUMNS, LANES):
         inner = _block_width(width, limits.block_weights // (2 * hidden), narrowest)
         outer = _block_width(hidden, limits.block_weights // width, narrowest)
         level = _block_bytes(weights.gate, inner) + _block_bytes(weights.up, inner) + _block_bytes(weights.down, outer)
-        spills = 2 * MIB + 2 * max(2 * hidden * inner, width * outer)  # the compiler's own, up to a decoded block
+        # The compiler's own: a decoded block, and for a float32 product three bfloat16 parts of both its sides.
+        spills = 2 * MIB + (6 if full_precision else 2) * max(2 * hidden * inner, width * outer)
+        spills += full_precision * 6 * step_rows * max(hidden, width)
         room = limits.vmem_bytes - spills - 2 * level
         if room >= step_rows * row_bytes:
             break
@@ -75,10 +81,14 @@ def choose_tiles(weights: ExpertWeights[Array], dtype: DTypeLike, rows: int, usu
     if step_rows * row_bytes > room:
         raise ConfigError(f"experts of {hidden} by {width} do not fit {limits.vmem_bytes // MIB} MiB of VMEM")
 
-    # Rows come first, since they decide how often weights are read. The rest deepens the prefetch.
-    wanted = round_up(min(rows, max(math.ceil(4 * usual), 2 * _MXU_ROWS), limits.tile_rows), step_rows)
-    tile_rows = min(wanted, room // row_bytes // step_rows * step_rows)
-    depth = min(2 + (room - tile_rows * row_bytes) // level, _MAX_DEPTH)
+    # The room goes first to the rows that an expert is likely to get, since they decide how often weights are read;
+    # then to a deeper prefetch; then to the rows that it could get; then to the prefetch again.
+    most_rows = round_up(min(rows, limits.tile_rows), step_rows)
+    depth = 2
+    for wanted_rows, wanted_depth in ((round_up(math.ceil(2 * usual), step_rows), 4), (most_rows, _MAX_DEPTH)):
+        fitting = (room - (depth - 2) * level) // row_bytes // step_rows * step_rows
+        tile_rows = min(wanted_rows, most_rows, fitting)
+        depth = min(2 + (room - tile_rows * row_bytes) // level, wanted_depth)
     return Tiles(tile_rows, step_rows, Blocks(width, inner, depth), Blocks(hidden, outer, depth))
 
 
