@@ -14,6 +14,7 @@ from moe_cluster.errors import ConfigError
 from moe_cluster.kernels.contract import Kernel
 from moe_cluster.kernels.select import select_kernel
 from moe_cluster.kernels.tpu.grouped import PallasKernel
+from moe_cluster.kernels.tpu.versions import check_interpreter_threads
 from moe_cluster.planning import layout
 from moe_cluster.planning.placement import slots_per_device
 from moe_cluster.spec import AXES, Backend, Exchange, LayerSpec, MeshRoles, MeshShape
@@ -118,6 +119,7 @@ def make_plan(spec: LayerSpec, mesh: Mesh, choices: Choices = Choices(), roles: 
     kernel = "pallas" if backend == "fused_ep" and choices.kernel == "auto" else choices.kernel
     plan = Plan(spec, mesh, roles, backend, exchange, select_kernel(kernel, first.platform, threads))
     if plan.interpreted:
+        check_interpreter_threads(mesh.size, usable_cores())
         log.warning("there is no TPU, so %s runs in Pallas's interpreter: very slowly, and for checking only", backend)
     return plan
 

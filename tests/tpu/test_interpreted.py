@@ -1,8 +1,11 @@
 """Both Pallas kernels on four devices in the interpreter, which detects races and reads unwritten memory as NaN."""
 
 import logging
+import subprocess
+import sys
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -146,3 +149,32 @@ def test_gmm_ep_and_fused_ep_take_the_same_weights(exchange):
 def test_what_fused_ep_cannot_honour_is_refused(mesh, path, cause):
     with pytest.raises(ConfigError, match=cause):
         plan_on(mesh, LAYER, path)
+
+
+def test_a_mesh_on_which_the_interpreter_would_hang_is_refused(monkeypatch):
+    if jax.default_backend() != "cpu":
+        pytest.skip("the threads are the CPU backend's")
+    monkeypatch.setattr(jax, "__version_info__", (0, 10, 2))
+    monkeypatch.setenv("PJRT_NPROC", "1")
+    everything = f"attn_dp={jax.device_count()}"
+    with pytest.raises(ConfigError, match="set PJRT_NPROC="):
+        plan_on(everything, LAYER, FUSED)
+    monkeypatch.setenv("PJRT_NPROC", str(2 * jax.device_count()))
+    assert plan_on(everything, LAYER, FUSED).interpreted
+
+
+@pytest.mark.slow
+def test_the_checks_see_a_missing_wait():
+    """In a process of its own, since an interpreter that has raised is no use afterwards."""
+    if jax.default_backend() != "cpu":
+        pytest.skip("it would corrupt a real chip's memory")
+    program = """
+import tests.conftest
+from moe_cluster.kernels.tpu import pipeline
+from tests.tpu.test_interpreted import *
+pipeline._Pipeline.await_stores = lambda *_: None
+run_routes(plan_on("attn_dp=1", layer_spec(), FUSED), np.array([[0, 1]]))
+"""
+    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parents[2])
+    assert ran.returncode != 0
+    assert "AssertionError" in ran.stderr or "RACE DETECTED" in ran.stdout + ran.stderr, ran.stderr
