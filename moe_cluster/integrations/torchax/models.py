@@ -1,0 +1,64 @@
+"""Swaps the sharded layer into a transformers model."""
+
+from typing import Any
+
+import torch
+from jax.sharding import Mesh
+
+from moe_cluster.checkpoint import Config
+from moe_cluster.checkpoint.families import BUILT_IN
+from moe_cluster.checkpoint.family import find_family
+from moe_cluster.errors import ConfigError
+from moe_cluster.extras import needs_extra
+from moe_cluster.integrations.torchax.layer import ShardedMoE, place
+from moe_cluster.integrations.torchax.weights import StackedExperts
+from moe_cluster.layer import Choices
+from moe_cluster.spec import MeshRoles, Routing
+
+
+class _Experts(ShardedMoE):
+    """Called as transformers calls a block's `experts`: its router has chosen already, and has applied the scale."""
+
+    forward = ShardedMoE.routed  # type: ignore[assignment]
+
+
+def shard_model(model: Any, mesh: Mesh, *, roles: MeshRoles = MeshRoles(), choices: Choices = Choices()) -> Any:
+    """Moves a transformers model to torchax, in place: its experts sharded over `mesh`, the rest on every device."""
+    with needs_extra("transformers"):
+        from moe_cluster.integrations.transformers import moe_blocks, replace_experts
+
+    blocks = moe_blocks(model)
+    if not blocks:
+        raise ConfigError(f"{type(model).__name__} has no MoE layer for moe-cluster to take over")
+    config = Config(model.config.get_text_config().to_dict(), type(model.config).__name__)
+    family = find_family(config, BUILT_IN)
+    spec = family.spec(config, "float32")
+
+    def sharded(name: str, experts: Any) -> torch.nn.Module:
+        w13, w2 = getattr(experts, "gate_up_proj", None), getattr(experts, "down_proj", None)
+        if not (isinstance(w13, torch.Tensor) and isinstance(w2, torch.Tensor) and w13.itemsize > 1):
+            raise ConfigError(f"{name} holds no float experts: load the model dequantised, and shard it only once")
+        stacked = StackedExperts(
+            *((w13.mT, w2.mT) if family.names.transposed else (w13, w2)),
+            w13_bias=getattr(experts, "gate_up_proj_bias", None),
+            w2_bias=getattr(experts, "down_proj_bias", None),
+            interleaved=family.names.interleaved,
+            activation=spec.experts.activation,
+            gates_on=spec.experts.gates_on,
+        )
+        return _Experts(stacked, Routing(spec.routing.top_k), mesh, roles=roles, choices=choices)
+
+    replace_experts(model, {layer: sharded(name, block.experts) for layer, (name, block) in blocks.items()})
+    _place_the_rest(model, mesh)
+    return model
+
+
+def _place_the_rest(model: torch.nn.Module, mesh: Mesh) -> None:
+    placed: dict[torch.Tensor, torch.Tensor] = {}  # so that tied weights stay one array
+    for module in model.modules():
+        for tensors in () if isinstance(module, ShardedMoE) else (module._parameters, module._buffers):
+            for name, tensor in tensors.items():
+                if tensor is not None:
+                    if tensor not in placed:
+                        placed[tensor] = place(tensor, mesh)
+                    tensors[name] = placed[tensor]
