@@ -89,11 +89,10 @@ GPT_OSS = {
 DEEPSEEK = Routing(2, "sigmoid", renormalize=True, scale=2.5, selection_bias=True, groups=4, top_groups=2)
 CASES = {
     "bfloat16": spec_in(WeightFormat("bfloat16"), dtype="bfloat16"),
-    "biases": spec_in(FLOAT32, bias=True),
     "interleaved": spec_in(FLOAT32, **GPT_OSS),
     "interleaved-mxfp4": spec_in(MXFP4, dtype="bfloat16", **GPT_OSS),
     "fp8-blocks-with-routed-scale": spec_in(WeightFormat("fp8", 64), DEEPSEEK),
-    "int8-channels": spec_in(WeightFormat("int8")),
+    "int8-channels-with-biases": spec_in(WeightFormat("int8"), bias=True),
     "gates-on-input": spec_in(FLOAT32, Routing(1, "sigmoid", select_first=True), gates_on="input"),
 }
 

@@ -1,0 +1,111 @@
+"""Granite through the whole of vLLM, by the snippets in docs/vllm.md. `make test-vllm-generate` runs these."""
+
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import urllib.request
+from contextlib import suppress
+from functools import cache
+
+import numpy as np
+import psutil
+import pytest
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+
+from tests.checkpoints import GRANITE
+from tests.service import Service, wait_until
+from tests.vllm.engine import pairs_computed
+from tests.vllm.granite import ADDRESS_IN_DOCS, DOCS
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
+SETTINGS = {"HF_HUB_OFFLINE": "1", "VLLM_CPU_KVCACHE_SPACE": "1"}
+
+
+@pytest.fixture(scope="module")
+def service():
+    snapshot_download(GRANITE)
+    with Service(GRANITE, "--max-batch-tokens", 64, env={"JAX_NUM_CPU_DEVICES": "1"}) as service:
+        yield service
+
+
+@pytest.fixture(scope="module")
+def through_vllm(tmp_path_factory):
+    snapshot_download(GRANITE)
+
+    @cache
+    def run(address):
+        file = tmp_path_factory.mktemp("granite") / "result.npz"
+        settings = SETTINGS | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "JAX_NUM_CPU_DEVICES": "1"}
+        subprocess.run(
+            [sys.executable, "-m", "tests.vllm.granite", address, file], env=os.environ | settings, check=True
+        )
+        result = dict(np.load(file))
+        sizes = f"{result['parameters'] / 1e6:.0f}M parameters, {result['peak_bytes'] / 1e9:.2f} GB at its peak"
+        print(f"\n{address or 'stock'}: {sizes}, {str(result['text'])!r}")
+        return result
+
+    return run
+
+
+@cache
+@torch.no_grad()
+def through_transformers(ids):
+    model = transformers.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.bfloat16)
+    return model(torch.tensor([ids])).logits[0].float().numpy()
+
+
+def distance(name, logits, others):
+    """The mean over positions of a row's error, relative to its length."""
+    errors = np.linalg.norm(logits - others, axis=-1) / np.linalg.norm(others, axis=-1)
+    same = (logits.argmax(-1) == others.argmax(-1)).sum()
+    print(f"{name}: mean {errors.mean():.4f}, worst {errors.max():.4f}, same top token at {same} of {len(errors)}")
+    return errors.mean()
+
+
+@pytest.mark.parametrize("where", ["server", "local"])
+def test_logits_are_as_close_to_stock_vllms_as_those_are_to_transformers(where, through_vllm, request):
+    stock = through_vllm("")
+    ours = through_vllm(request.getfixturevalue("service").address if where == "server" else "local")
+    theirs = through_transformers(tuple(stock["ids"].tolist()))
+    assert "Paris" in str(ours["text"])
+    assert ours["parameters"] < stock["parameters"] / 10
+    bar = distance("stock vLLM against transformers", stock["logits"], theirs)
+    assert distance(f"{where} against stock vLLM", ours["logits"], stock["logits"]) <= bar
+
+
+def test_vllm_serve_answers_through_the_service(service):
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        port = free.getsockname()[1]
+    setting, *command = re.search(r"^MOE_CLUSTER_ADDRESS=.*", DOCS, re.MULTILINE)[0].split()
+    name, address = setting.replace(ADDRESS_IN_DOCS, service.address).split("=")
+    command += ["--host", "127.0.0.1", "--port", str(port), "--enforce-eager"]
+    server = psutil.Popen(command, env=os.environ | SETTINGS | {name: address})
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+    def healthy():
+        assert server.poll() is None, "vLLM ended"
+        with suppress(OSError):
+            return direct.open(f"http://127.0.0.1:{port}/health", timeout=5).status == 200
+
+    try:
+        wait_until(healthy, 900)
+        before = pairs_computed(service)
+        body = json.dumps({"prompt": "The capital of France is", "max_tokens": 8, "temperature": 0}).encode()
+        ask = urllib.request.Request(
+            f"http://127.0.0.1:{port}/v1/completions", body, {"Content-Type": "application/json"}
+        )
+        reply = json.load(direct.open(ask, timeout=300))
+    finally:
+        family = [server, *server.children(recursive=True)] if server.poll() is None else []
+        server.terminate()
+        for process in psutil.wait_procs(family, timeout=60)[1]:
+            process.kill()
+    assert "Paris" in reply["choices"][0]["text"]
+    # Every token but the last one generated passes through 24 layers, and 8 experts in each.
+    assert pairs_computed(service) - before == (reply["usage"]["total_tokens"] - 1) * 24 * 8
