@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -12,33 +12,28 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from tqdm import tqdm
 
 from moe_cluster.actors.channel import FrontEnd
+from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.actors.host import Host
 from moe_cluster.actors.jax_group import Group
 from moe_cluster.actors.reservation import Reservation, reserve
-from moe_cluster.checkpoint import Model
-from moe_cluster.engine import EngineOptions
+from moe_cluster.commissioning import Verdicts, commission
 from moe_cluster.errors import ClusterError, Error
-from moe_cluster.planning.chips import Slice
 from moe_cluster.serving.replica import Geometry
 
 _HOST_ENVIRONMENT = {
     "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",  # an actor has its whole host
     "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
+    "RAY_worker_niceness": "0",  # not Ray's 15: every client waits for these processes
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
-
-
-@dataclass(frozen=True)
-class GangSpec:
-    model: Model
-    cache_dir: str
-    engine: EngineOptions = EngineOptions()
-    hosts: Slice | int = 1
-    platform: str = "cpu"
-    cpu_devices: int = 1  # per host, on the CPU platform
-    step_timeout: float = 60
-    start_timeout: float = 300  # for the hosts to be found, and then for any stage to make progress
-    process_ids: tuple[int, ...] | None = None  # by rank. A TPU slice may permute them by itself; this does on a CPU
+_STAGES = {
+    "load": "loading layers",
+    "prospects": "planning",
+    "compile": "compiling",
+    "check": "checking",
+    "time": "timing",
+    "adopt": "warming up",
+}
 
 
 class Gang:
@@ -47,12 +42,13 @@ class Gang:
         self.engine_status: dict[str, Any] = {}
         self.channel: FrontEnd | None = None
         self._spec, self._on_failure = spec, on_failure
+        self._leader = spec.process_ids.index(0) if spec.process_ids else 0  # the rank of JAX's process 0
         self._name = f"moe-{secrets.token_hex(3)}-generation{generation}"
         self._reservation: Reservation | None = None
         self._actors: list[Any] = []
         self._watchers: list[asyncio.Task[None]] = []
 
-    async def start(self) -> Geometry:
+    async def start(self, verdicts: Verdicts) -> Geometry:
         spec = self._spec
         self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout)
         self._actors = [self._spawn(rank, self._reservation) for rank in range(len(self._reservation.environments))]
@@ -63,18 +59,30 @@ class Gang:
         neighbours, model = Counter(host["address"] for host in self.hosts), ray.put(spec.model)
         options = [replace(spec.engine, hosts_on_machine=neighbours[host["address"]]) for host in self.hosts]
         geometry, *_ = await self._each("planning", lambda rank, host: host.plan.remote(model, options[rank]))
-        await self._each("loading layers", lambda rank, host: host.load.remote())
-        await self._each("compiling", lambda rank, host: host.compile.remote())
-        await self._each("warming up", lambda rank, host: host.warm_up.remote())
+        await commission(self, verdicts, spec.cache_dir)
 
         reports = await self._each("reporting", lambda rank, host: host.describe.remote())
         self.hosts = [host | own for host, (own, _) in zip(self.hosts, reports, strict=True)]
         self.engine_status = reports[0][1]
         key = secrets.token_hex(16).encode()
         endpoints = await self._each("connecting", lambda rank, host: host.open_channel.remote(key))
+        self.hosts = [host | {"channel": end.address} for host, end in zip(self.hosts, endpoints, strict=True)]
         self.channel = FrontEnd(endpoints, key, spec.step_timeout, self._on_failure)
         self._watchers = [asyncio.create_task(self._watch(rank)) for rank in range(len(self._actors))]
         return geometry
+
+    async def trial(self, method: str, *arguments: Any) -> list[Any]:
+        def call(rank: int, host: Any) -> Any:
+            return host.trial.remote(method, *arguments)
+
+        if method == "compile" and len({host["address"] for host in self.hosts}) == 1:
+            # On one machine the others would only compete with the host that fills the cache.
+            await self._each(_STAGES[method], call, ranks=[self._leader])
+        try:
+            async with asyncio.timeout(self._spec.step_timeout if method == "check" else None):
+                return await self._each(_STAGES[method], call)
+        except TimeoutError:
+            raise ClusterError(f"a step of the probe overran {self._spec.step_timeout:g} s") from None
 
     def end(self, reason: str) -> None:
         """By force: JAX's own shutdown waits for peers that may be gone."""
@@ -105,13 +113,18 @@ class Gang:
     async def _join(self) -> None:
         spec, size = self._spec, len(self._actors)
         ids = spec.process_ids or tuple(range(size))
-        coordinator = await _on_host(ids.index(0), "starting", self._actors[ids.index(0)].free_address.remote())
+        coordinator = await _on_host(self._leader, "starting", self._actors[self._leader].free_address.remote())
         group = Group(coordinator, size, spec.platform, spec.cpu_devices, spec.cache_dir, spec.start_timeout)
         await self._each("joining the mesh", lambda rank, host: host.join.remote(group, ids[rank]))
 
-    async def _each(self, stage: str, call: Callable[[int, Any], Awaitable[Any]]) -> list[Any]:
-        """Runs a stage on every host, and fails as soon as one does."""
-        work = asyncio.gather(*(_on_host(rank, stage, call(rank, host)) for rank, host in enumerate(self._actors)))
+    async def _each(
+        self, stage: str, call: Callable[[int, Any], Awaitable[Any]], ranks: Sequence[int] = ()
+    ) -> list[Any]:
+        """Runs a stage on `ranks`, by default every host, and fails as soon as one does."""
+        ranks = ranks or range(len(self._actors))
+        work: asyncio.Future[Any] = asyncio.gather(
+            *(_on_host(rank, stage, call(rank, self._actors[rank])) for rank in ranks)
+        )
         follower = asyncio.create_task(_follow(stage, self._actors, self._spec.start_timeout))
         try:
             await asyncio.wait([work, follower], return_when=asyncio.FIRST_COMPLETED)
@@ -160,4 +173,4 @@ async def _on_host(rank: int, stage: str, call: Awaitable[Any]) -> Any:
         cause = " ".join(f"{type(error.cause).__name__}: {error.cause}".split())
         raise ClusterError(f"host {rank} failed while {stage}: {cause}") from error
     except ray.exceptions.RayError as error:
-        raise ClusterError(f"host {rank} died while {stage}; its log is in Ray's session folder") from error
+        raise ClusterError(f"host {rank} died while {stage}; its last words, if any, are in the log") from error
