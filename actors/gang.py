@@ -16,7 +16,7 @@ from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.actors.host import Host
 from moe_cluster.actors.jax_group import Group
 from moe_cluster.actors.reservation import Reservation, reserve
-from moe_cluster.commissioning import Verdicts, commission
+from moe_cluster.commissioning import HostDied, Verdicts, commission
 from moe_cluster.errors import ClusterError, Error
 from moe_cluster.serving.replica import Geometry
 
@@ -78,11 +78,12 @@ class Gang:
         if method == "compile" and len({host["address"] for host in self.hosts}) == 1:
             # On one machine the others would only compete with the host that fills the cache.
             await self._each(_STAGES[method], call, ranks=[self._leader])
+        limit = self._spec.step_timeout
         try:
-            async with asyncio.timeout(self._spec.step_timeout if method == "check" else None):
+            async with asyncio.timeout({"check": limit, "time": 3 * limit}.get(method)):
                 return await self._each(_STAGES[method], call)
         except TimeoutError:
-            raise ClusterError(f"a step of the probe overran {self._spec.step_timeout:g} s") from None
+            raise ClusterError(f"a step of the probe overran {limit:g} s") from None
 
     def end(self, reason: str) -> None:
         """By force: JAX's own shutdown waits for peers that may be gone."""
@@ -145,7 +146,7 @@ class Gang:
 
 async def _follow(stage: str, actors: Sequence[Any], patience: float) -> None:
     """Shows a stage's progress, and raises once it has made none for `patience` seconds."""
-    seen: list[tuple[int, int]] = []
+    seen: list[tuple[int, int, int]] = []
     with tqdm(desc=stage, delay=1, mininterval=0.5, leave=False, bar_format="{desc}: {n}/{total} [{elapsed}]") as bar:
         try:
             async with asyncio.timeout(patience) as stall:
@@ -158,7 +159,7 @@ async def _follow(stage: str, actors: Sequence[Any], patience: float) -> None:
                         stall.reschedule(asyncio.get_running_loop().time() + patience)
                     seen = now
                     if running := [counts for counts in now if counts[1]]:
-                        done, bar.total = min(running)
+                        done, bar.total, _ = min(running)
                         bar.update(done - bar.n)
         except TimeoutError:
             raise ClusterError(f"the hosts made no progress {stage} for {patience:g} s; see --start-timeout") from None
@@ -173,4 +174,4 @@ async def _on_host(rank: int, stage: str, call: Awaitable[Any]) -> Any:
         cause = " ".join(f"{type(error.cause).__name__}: {error.cause}".split())
         raise ClusterError(f"host {rank} failed while {stage}: {cause}") from error
     except ray.exceptions.RayError as error:
-        raise ClusterError(f"host {rank} died while {stage}; its last words, if any, are in the log") from error
+        raise HostDied(f"host {rank} died while {stage}; its last words, if any, are in the log") from error

@@ -57,9 +57,9 @@ class Host:
     def trial(self, method: str, *arguments: Any) -> Any:
         return getattr(self._trials, method)(*arguments)
 
-    def progress(self) -> tuple[int, int]:
-        """Answered on a second thread, while a stage runs."""
-        return self._trials.progress if self._trials else (0, 0)
+    def progress(self) -> tuple[int, int, int]:
+        """Done, total and bytes read. Answered on a second thread, while a stage runs."""
+        return (*self._trials.progress, self._engine.model.bytes_read) if self._trials else (0, 0, 0)
 
     def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
         """Status fields of this host, and of its replica."""

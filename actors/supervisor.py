@@ -10,7 +10,7 @@ import numpy as np
 from moe_cluster.actors.gang import Gang
 from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.commissioning import PathFailed, Verdicts
-from moe_cluster.errors import Error, UnavailableError
+from moe_cluster.errors import UnavailableError
 from moe_cluster.serving.replica import Geometry
 from moe_cluster.steps import Step
 
@@ -56,7 +56,7 @@ class Supervisor:
                 tries += 1
                 try:
                     await self.start()
-                except Error as error:
+                except Exception as error:  # Ray's own too: the next try may well work
                     self._last_error = str(error)
                     log.error("generation %d could not start: %s", self._generation, error)
             log.info("generation %d is ready", self._generation)

@@ -26,7 +26,7 @@ from moe_cluster.wire.streams import AsyncStream
 class AsyncClient:
     """`Client`'s twin. It belongs to the event loop in which it is first used."""
 
-    def __init__(self, address: str, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, address: str, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         self.address, self.timeout = address, timeout
         self._channel: Any = None
         self._limits: Limits | None = None

@@ -9,6 +9,7 @@ from moe_cluster.planning import sizing
 from moe_cluster.planning.chips import Slice
 from moe_cluster.planning.cost import Deployment, candidate_paths
 from moe_cluster.planning.layout import weight_bytes
+from moe_cluster.planning.traffic import LANES
 from moe_cluster.spec import LayerSpec, MeshShape
 
 
@@ -41,7 +42,7 @@ def lay_out(question: Question, slice: Slice, mesh: MeshShape) -> Layout:
     deployment = Deployment(question.specs[0], slice, sizing.check_mesh(mesh, slice))
     paths = candidate_paths(question.backend, question.exchange, mesh, on_tpu=True)
     weights = sum(
-        layers * weight_bytes(spec, paths[0].backend, mesh) for spec, layers in Counter(question.specs).items()
+        layers * weight_bytes(spec, paths[0].backend, mesh, LANES) for spec, layers in Counter(question.specs).items()
     )
     return Layout(deployment, weights, sizing.buckets(deployment, paths, question.tokens))
 

@@ -26,7 +26,7 @@ from moe_cluster.wire.streams import ThreadStream
 
 
 class Client:
-    def __init__(self, address: str, *, timeout: float = DEFAULT_TIMEOUT) -> None:
+    def __init__(self, address: str, *, timeout: float | None = DEFAULT_TIMEOUT) -> None:
         """`address` is `HOST:PORT`. `timeout` is the seconds that a call may take, unless it has its own."""
         self.address, self.timeout = address, timeout
         self._channel = grpc.insecure_channel(address, channel_options(address))
@@ -81,7 +81,7 @@ class Client:
         for request in requests:
             request.timeout_seconds = deadline.left()
         stream = self._open_stream()
-        parts, whole = [stream.send(request) for request in requests], Future[Any]()
+        parts, whole = [stream.send(request, deadline) for request in requests], Future[Any]()
 
         def gather(_: object) -> None:
             if whole.done() or not all(part.done() for part in parts):
@@ -107,7 +107,7 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _call(self, method: str, request: Any, timeout: float) -> Any:
+    def _call(self, method: str, request: Any, timeout: float | None) -> Any:
         self._require_open()
         with our_errors(self.address):
             return getattr(self._stub, method)(request, timeout=timeout)

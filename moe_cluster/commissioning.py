@@ -4,6 +4,7 @@ load ▶ check the plausible paths ▶ time them ▶ check every program of the 
 """
 
 import logging
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -25,6 +26,10 @@ class Hosts(Protocol):
         """Calls a method of every host's `Trials`. Raises an `Error` if one fails, or does not finish in time."""
 
 
+class HostDied(ClusterError):
+    """Its process or its node has gone."""
+
+
 class PathFailed(ClusterError):
     """A path hung or crashed. A collective cannot be cancelled, so the hosts must be replaced before another try."""
 
@@ -35,6 +40,7 @@ class Verdicts:
 
     chosen: dict[int, tuple[Path, str]] = field(default_factory=dict)  # by bucket, with the reason
     excluded: dict[Path, str] = field(default_factory=dict)
+    suspects: set[Path] = field(default_factory=set)
 
     def status(self) -> dict[str, Any]:
         paths = [{"bucket": bucket, **path._asdict(), "reason": why} for bucket, (path, why) in self.chosen.items()]
@@ -48,7 +54,7 @@ async def commission(hosts: Hosts, verdicts: Verdicts, cache_dir: str) -> None:
     else:
         prospects, *_ = await hosts.trial("prospects")
         expected = {layer: Expected.of(own[layer] for own in parts) for layer in parts[0]}
-        verdicts.chosen = await _Selection(hosts, verdicts.excluded, prospects, expected).run(cache_dir)
+        verdicts.chosen = await _Selection(hosts, verdicts, prospects, expected).run(cache_dir)
     await hosts.trial("adopt", {bucket: path for bucket, (path, _) in verdicts.chosen.items()})
 
 
@@ -59,7 +65,7 @@ def _programs(chosen: Mapping[int, tuple[Path, str]]) -> list[Program]:
 @dataclass
 class _Selection:
     hosts: Hosts
-    excluded: dict[Path, str]
+    verdicts: Verdicts
     prospects: Prospects
     expected: dict[int, Expected]
     passed: set[Program] = field(default_factory=set)
@@ -75,8 +81,7 @@ class _Selection:
             if not await self._check((bucket, "router", path) for bucket, paths in untimed.items() for path in paths):
                 continue
             for bucket, paths in untimed.items():
-                by_host = await self.hosts.trial("time", bucket, paths)
-                timings[bucket] = dict(zip(paths, map(max, zip(*by_host, strict=True)), strict=True))
+                timings[bucket] = await self._time(bucket, paths)
             if untimed:
                 cache.write(timings)
             chosen = {bucket: self._choose(bucket, paths, timings.get(bucket, {})) for bucket, paths in rivals.items()}
@@ -84,9 +89,9 @@ class _Selection:
                 return chosen
 
     def _rivals(self, bucket: int) -> list[Path]:
-        left = {path: cost for path, cost in self.prospects.paths[bucket].items() if path not in self.excluded}
+        left = {path: cost for path, cost in self.prospects.paths[bucket].items() if path not in self.verdicts.excluded}
         if not left:
-            reasons = "; ".join(f"{path} {why}" for path, why in self.excluded.items())
+            reasons = "; ".join(f"{path} {why}" for path, why in self.verdicts.excluded.items())
             raise ClusterError(
                 f"no path passed the start-up check: {reasons}. Try another --backend, --exchange or --kernel"
             )
@@ -96,30 +101,43 @@ class _Selection:
         if len(paths) > 1:
             best, second, *_ = sorted(paths, key=seconds.__getitem__)
             return best, f"timed at {1e3 * seconds[best]:.3g} ms, against {1e3 * seconds[second]:.3g} for {second}"
-        others = set(self.prospects.paths[bucket]) - {*paths, *self.excluded}
+        others = set(self.prospects.paths[bucket]) - {*paths, *self.verdicts.excluded}
         return paths[0], "by the cost model" if others else "the only candidate"
+
+    async def _time(self, bucket: int, paths: list[Path]) -> dict[Path, float]:
+        """A step lasts as long as its slowest host. The paths take turns, and each keeps its best."""
+        seconds = dict.fromkeys(paths, math.inf)
+        for path in paths * (3 if bucket <= 128 else 1):
+            seconds[path] = min(seconds[path], max(await self._on_path(path, "time", bucket, path)))
+        return seconds
 
     async def _check(self, programs: Iterable[Program]) -> bool:
         """False once a path has given a wrong answer."""
         due = [program for program in programs if program not in self.passed]
         for path in dict.fromkeys(path for _, _, path in due):
             own = [program for program in due if program[2] == path]
-            try:
-                await self.hosts.trial("compile", own)
-                for program in own:
-                    if (
-                        error := max(await self.hosts.trial("check", program, self.expected))
-                    ) > self.prospects.tolerance:
-                        self._exclude(path, f"was wrong by {error:.2g} of a row's length at {program[0]} tokens")
-                        return False
-                    self.passed.add(program)
-            except Error as error:
-                self._exclude(path, f"failed: {error}")
-                for bucket in self.prospects.paths:
-                    self._rivals(bucket)  # raises if a restart would have nothing left to try
-                raise PathFailed(f"{path} failed: {error}") from error
+            await self._on_path(path, "compile", own)
+            for program in own:
+                error = max(await self._on_path(path, "check", program, self.expected))
+                if error > self.prospects.tolerance:
+                    self._exclude(path, f"was wrong by {error:.2g} of a row's length at {program[0]} tokens")
+                    return False
+                self.passed.add(program)
         return True
+
+    async def _on_path(self, path: Path, method: str, *arguments: Any) -> list[Any]:
+        try:
+            return await self.hosts.trial(method, *arguments)
+        except Error as error:
+            # One death may be a preemption. A second on the same path is the path's doing.
+            if isinstance(error, HostDied) and path not in self.verdicts.suspects:
+                self.verdicts.suspects.add(path)
+            else:
+                self._exclude(path, f"failed: {error}")
+            for bucket in self.prospects.paths:
+                self._rivals(bucket)  # raises if a restart would have nothing left to try
+            raise PathFailed(f"{path} failed: {error}") from error
 
     def _exclude(self, path: Path, why: str) -> None:
         log.error("%s is out of service: it %s", path, why)
-        self.excluded[path] = why
+        self.verdicts.excluded[path] = why

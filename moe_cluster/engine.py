@@ -66,7 +66,8 @@ class Engine:
         self._plan_number = {layer: list(plans).index(spec) for layer, spec in model.specs.items()}
         self._distinct_plans = list(plans.values())
         self._programs: dict[tuple[int, int, Source, Path], Any] = {}
-        self.paths = {bucket: next(iter(self.rank_paths(bucket))) for bucket in self.buckets}  # until they are timed
+        # Until they are checked and timed: paths made of XLA's own collectives, unless another was named.
+        self.paths = {b: min(self.rank_paths(b), key=lambda path: path.backend == "fused_ep") for b in self.buckets}
         self._count = functools.lru_cache(maxsize=4096)(self._replicated_count)
 
         shards = self.shape.token_shards

@@ -1,5 +1,6 @@
 """Refuses a model that will not fit, before it is loaded."""
 
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -22,9 +23,12 @@ def require_room(bytes_per_device: int, devices: Sequence[Any], hosts_on_machine
 
 
 def require_host_memory(needed: int) -> None:
-    free = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit, where there is one
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    memory = psutil.virtual_memory()
+    free = memory.total if sys.platform == "darwin" else memory.available  # macOS keeps little free, and compresses
+    with suppress(OSError, KeyError, ValueError):  # a container's limit, where there is one
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        usage = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
+        free = min(free, limit - int(usage["anon"]))
     if needed > free:
         raise _too_large(needed, free, "this machine")
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from moe_cluster.arrays import FLOATS
+from moe_cluster.formats import Matrix
 from moe_cluster.layer import Expert, LayerReader, RouterWeights
 from moe_cluster.spec import ExpertSpec, LayerSpec, Routing, Source
 
@@ -99,10 +100,16 @@ def _route(logits: np.ndarray, bias: np.ndarray | None, rule: Routing) -> tuple[
     return ids.astype(np.int32), (gates * rule.scale).astype(np.float32)
 
 
+def _multiply(x: np.ndarray, matrix: Matrix) -> np.ndarray:
+    """A few rows at a time: decoded whole, the experts being read would take several times their stored size."""
+    parts = (matrix.rows(slice(start, start + 64)) for start in range(0, matrix.shape[0], 64))
+    return np.concatenate([np.einsum("ti,oi->to", x, part.decode()) for part in parts], axis=1)
+
+
 def _apply(expert: Expert, spec: ExpertSpec, x: np.ndarray, gates: np.ndarray, width: slice) -> np.ndarray:
     x = (x * gates if spec.gates_on == "input" else x).astype(np.float32)
-    gate = x @ expert.gate.decode().T + (0 if expert.gate_bias is None else expert.gate_bias)
-    up = x @ expert.up.decode().T + (0 if expert.up_bias is None else expert.up_bias)
+    gate = _multiply(x, expert.gate) + (0 if expert.gate_bias is None else expert.gate_bias)
+    up = _multiply(x, expert.up) + (0 if expert.up_bias is None else expert.up_bias)
     name, alpha, limit = spec.activation.name, spec.activation.alpha, spec.activation.limit
     if name == "swigluoai":
         gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit) + 1
@@ -112,6 +119,6 @@ def _apply(expert: Expert, spec: ExpertSpec, x: np.ndarray, gates: np.ndarray, w
         opening = _sigmoid(math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3))
     else:
         opening = _sigmoid(gate * (alpha if name == "swigluoai" else 1))
-    y = (gate * opening * up).astype(np.float32) @ expert.down.decode().T
+    y = _multiply((gate * opening * up).astype(np.float32), expert.down)
     y += expert.down_bias if expert.down_bias is not None and width.start == 0 else 0
     return y if spec.gates_on == "input" else y * gates

@@ -37,6 +37,7 @@ class Trials:
         self.progress = (0, 0)  # done and total, of the running stage
         self._engine = engine
         self._probes: dict[int, probe.Probe] = {}
+        self._timed_layers = itertools.cycle([layer for layer, plan in engine.plans.items() if plan is engine.plan])
 
     def prospects(self) -> Prospects:
         engine, plan = self._engine, self._engine.plan
@@ -81,21 +82,17 @@ class Trials:
             worst = max([worst, *(answer.error(source, tokens[shard], result.y) for shard, result in results.items())])
         return worst
 
-    def time(self, bucket: int, paths: Sequence[Path]) -> list[float]:
-        """Median seconds of a full step on each path, taking turns, and moving through the layers as traffic does."""
-        engine, seconds = self._engine, [list[float]() for _ in paths]
+    def time(self, bucket: int, path: Path) -> float:
+        """Median seconds of a full step, moving through the layers as traffic does."""
+        engine, seconds = self._engine, []
         ((hidden, dtype),), size = engine.layouts["router"], bucket // engine.role.shards
-        shards = {
-            s: [np.random.default_rng(s).standard_normal((size, hidden), np.float32).astype(dtype)]
-            for s in engine.role.needs
-        }
-        layers = itertools.cycle([layer for layer, plan in engine.plans.items() if plan is engine.plan])
-        for _ in range(9 if bucket <= 128 else 3):
-            for path, samples in zip(paths, seconds, strict=True):
-                started = time.perf_counter()
-                engine.run(Step(next(layers), "router", bucket, bucket), shards, path)
-                samples.append(time.perf_counter() - started)
-        return [statistics.median(samples) for samples in seconds]
+        rows = {shard: np.random.default_rng(shard).standard_normal((size, hidden)) for shard in engine.role.needs}
+        shards = {shard: [x.astype(dtype)] for shard, x in rows.items()}
+        for layer in itertools.islice(self._timed_layers, 3):
+            started = time.perf_counter()
+            engine.run(Step(layer, "router", bucket, bucket), shards, path)
+            seconds.append(time.perf_counter() - started)
+        return statistics.median(seconds)
 
     def adopt(self, paths: Mapping[int, Path]) -> None:
         """Serves with these from now on. Each program runs once, so that no request pays for a first time."""

@@ -8,7 +8,7 @@ import pytest
 
 from moe_cluster import ClusterError, probe
 from moe_cluster.checkpoint import ModelOptions, open_model
-from moe_cluster.commissioning import Verdicts, commission
+from moe_cluster.commissioning import HostDied, PathFailed, Verdicts, commission
 from moe_cluster.engine import Engine, EngineOptions
 from moe_cluster.layer import Choices, forward
 from moe_cluster.planning.cost import Path
@@ -33,7 +33,7 @@ class OneHost:
     async def trial(self, method, *arguments):
         self.calls.append(method)
         if method == "time" and self.seconds:  # as two hosts might report
-            return [[by_path[path] for path in arguments[1]] for by_path in self.seconds]
+            return [by_path[arguments[1]] for by_path in self.seconds]
         return [getattr(self.trials, method)(*arguments)]
 
     def start(self, cache, verdicts=None):
@@ -117,6 +117,18 @@ def test_a_wrong_path_is_kept_out_of_service_and_reported(folder, tmp_path, brok
 def test_a_wrong_path_that_was_asked_for_by_name_stops_start_up(folder, tmp_path, broken_all_to_all):
     with pytest.raises(ClusterError, match="no path passed the start-up check: gmm_ep with all_to_all was wrong"):
         OneHost(folder, Choices(exchange="all_to_all")).start(tmp_path)
+
+
+def test_a_host_must_die_twice_on_a_path_before_the_path_is_blamed(folder, tmp_path):
+    def die(*_):
+        raise HostDied("host 1 died")
+
+    host, verdicts = OneHost(folder), Verdicts()
+    host.trials.compile = die
+    for blamed in ([], [ALL_TO_ALL]):
+        with pytest.raises(PathFailed):
+            host.start(tmp_path, verdicts)
+        assert list(verdicts.excluded) == blamed
 
 
 def test_the_interpreter_is_never_a_rival(folder):

@@ -112,7 +112,7 @@ def find_matrix(tensors: Tensors, wanted: Wanted, block: tuple[int, int]) -> Sto
     grid = math.ceil(outputs / block[0]), math.ceil(inputs / block[1])
     for shapes, rows_per_scale, size in (
         ([stored(*grid)], block[0], block[1]),
-        ([stored(outputs, 1), (*stack, outputs)], 1, None),
+        ([stored(outputs, 1), (*stack, outputs, 1), (*stack, outputs)], 1, None),
         ([stack, (*stack, 1), (*stack, 1, 1)], outputs, None),
     ):
         if scales.shape in shapes:

@@ -44,12 +44,17 @@ class CheckpointReader:
                 self.tensors, stored.index, rows
             )
 
-        if stored.interleaved:
+        fused, count = stored.up is stored.gate, width.stop - width.start
+        # In one read where the two lie together: apart, each would be a range of a transposed tensor's columns.
+        if stored.interleaved or (fused and count == spec.width):
             both, bias = read(stored.gate, slice(2 * width.start, 2 * width.stop), hidden)
-            gate, up = both.rows(slice(0, None, 2)), both.rows(slice(1, None, 2))
-            gate_bias, up_bias = (None, None) if bias is None else (bias[0::2], bias[1::2])
+            halves = (
+                (slice(0, None, 2), slice(1, None, 2)) if stored.interleaved else (slice(count), slice(count, None))
+            )
+            gate, up = map(both.rows, halves)
+            gate_bias, up_bias = (None if bias is None else bias[half] for half in halves)
         else:
-            offset = spec.width if stored.up is stored.gate else 0
+            offset = spec.width if fused else 0
             gate, gate_bias = read(stored.gate, width, hidden)
             up, up_bias = read(stored.up, slice(offset + width.start, offset + width.stop), hidden)
         # A new per-channel scale must see the whole row, and a stored block can only be decoded from its start.

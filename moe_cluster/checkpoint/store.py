@@ -34,7 +34,7 @@ class Store(Protocol):
 
 def open_store(model: str, revision: str | None, token: str | None) -> Store:
     folder = Path(model).expanduser()
-    if "://" not in model and not folder.exists() and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
+    if "://" not in model and not os.path.exists(folder) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         with _hub_errors(model):
             config = hub.hf_hub_download(model, "config.json", revision=revision, token=token)
         return HubStore(model, Path(config).parent.name, token or hub.get_token())
@@ -42,9 +42,9 @@ def open_store(model: str, revision: str | None, token: str | None) -> Store:
         raise ConfigError(f"a revision applies to a Hugging Face name, and {model} is not one")
     if "://" in model:
         return UrlStore(model.rstrip("/"))
-    if folder.is_file() and (folder.name == "config.json" or folder.suffix == ".safetensors"):
+    if os.path.isfile(folder) and (folder.name == "config.json" or folder.suffix == ".safetensors"):
         folder = folder.parent
-    if not folder.is_dir():
+    if not os.path.isdir(folder):
         raise CheckpointError(f"{model}: no such folder; give a model's folder, a Hugging Face name or a URL")
     return FolderStore(folder.absolute())
 
@@ -58,7 +58,12 @@ class FolderStore:
 
     def size(self, name: str) -> int | None:
         path = self.folder / name
-        return path.stat().st_size if path.is_file() else None
+        try:
+            return path.stat().st_size
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise unreadable(path, error) from error
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         return _read_file(self.folder / name, start, stop)

@@ -49,7 +49,9 @@ class Tensors:
         self.store = store
         self.bytes_read = 0  # of tensors, by this process
         self._headers: dict[str, dict[str, Tensor]] = {}
-        if store.size(_SINGLE) is not None:
+        # A cached index is answer enough: asking the hub about a single file would need the network.
+        only_index_cached = store.local_path(_INDEX) and not store.local_path(_SINGLE)
+        if not only_index_cached and store.size(_SINGLE) is not None:
             self._listing = _SINGLE
             self.files = dict.fromkeys(self._header(_SINGLE), _SINGLE)
             return

@@ -15,6 +15,7 @@ from moe_cluster.checkpoint import Model, open_model
 from moe_cluster.cli.flags import model_options
 from moe_cluster.engine import EngineOptions
 from moe_cluster.errors import ConfigError
+from moe_cluster.kernels.select import select_kernel
 from moe_cluster.layer import Choices
 from moe_cluster.memory import require_host_memory
 from moe_cluster.planning.layout import choose_path, weight_bytes
@@ -44,6 +45,8 @@ def launch(options: argparse.Namespace) -> None:
 
 def _check_early(model: Model, options: argparse.Namespace) -> None:
     """What the hosts would refuse, before the wait for a download or for them."""
+    if options.platform == "cpu" and not options.ray_address:
+        select_kernel(options.kernel, "cpu", threads=1)
     if (options.platform == "cpu") == bool(options.tpu):  # only the hosts know how many devices they have
         return
     devices = options.tpu.devices if options.tpu else (options.hosts or 1) * (options.devices_per_host or 1)
@@ -87,10 +90,11 @@ async def _serve(model: Model, options: argparse.Namespace, dashboard: Dashboard
     )
     server, supervisor = Server(options.listen, options.port, limits), Supervisor(gang_spec(model, options))
     try:
-        layers = model.layer_infos()
+        await server.start(model.name, supervisor, dashboard.url)
+        layers = await asyncio.to_thread(model.layer_infos)
         geometry = await supervisor.start()
         description = Description(model.name, model.model_type, layers, geometry.buckets, limits)
-        await server.start(description, geometry, supervisor, dashboard.url)
+        await server.open(description, geometry)
         log.info("%d layers on %s, kernel %s", len(layers), geometry.mesh, supervisor.status()["kernel"])
         print(f"ready on {server.address}", file=out, flush=True)
         await supervisor.keep_running(server.set_ready)

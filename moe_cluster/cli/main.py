@@ -42,7 +42,11 @@ def main() -> None:
     try:
         options = parse(sys.argv[1:])
         COMMANDS[options.command].run(options)
+        sys.stdout.flush()
     except Error as error:
         sys.exit(f"moe-cluster: {error}")
+    except BrokenPipeError:  # as into `head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
     except KeyboardInterrupt:
         sys.exit(130)

@@ -2,8 +2,10 @@
 
 import argparse
 import ipaddress
+import logging
 import os
 import signal
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -13,6 +15,8 @@ from moe_cluster.cli.flags import add_layout_flags, add_model_flags, parsed_by, 
 from moe_cluster.errors import ConfigError
 from moe_cluster.extras import needs_extra
 from moe_cluster.planning.chips import Slice
+
+log = logging.getLogger(__name__)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -73,6 +77,8 @@ def run(options: argparse.Namespace) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if options.until_stdin_closes:
         threading.Thread(target=_stop_with_stdin, daemon=True).start()
+    if options.tpu and options.tpu.chips > options.tpu.chips_per_host and not options.cache_dir:
+        log.warning("without a --cache-dir that all hosts share, all but one of them compile anew at every restart")
     cache_home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     cache_dir = options.cache_dir or str(cache_home / "moe-cluster")
     options.cache_dir = cache_dir if "://" in cache_dir else str(Path(cache_dir).expanduser().absolute())
@@ -107,6 +113,16 @@ def _check(options: argparse.Namespace) -> None:
         raise ConfigError(
             f"on {options.listen} anyone who reaches the port can use the service: add --insecure to allow it"
         )
+    _check_port(options.listen, options.port)
+
+
+def _check_port(host: str, port: int) -> None:
+    """Before the wait for a download and for Ray."""
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = os.strerror(error.errno or 0).lower()
+        raise ConfigError(f"cannot listen on {host}:{port}: {cause}; choose another --port or --listen") from None
 
 
 def _stop_with_stdin() -> None:

@@ -61,9 +61,7 @@ def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **opti
     name, experts = os.fspath(name), connect(experts)
     served, hub = experts.describe(), {key: options[key] for key in _HUB_OPTIONS if key in options}
     with _reading(name):
-        config = options.pop("config", None) or transformers.AutoConfig.from_pretrained(
-            name, trust_remote_code=False, **hub
-        )
+        config = options.pop("config", None) or _read_config(name, hub)
         stock, config = _model_class(config, name)
         _leave_experts_unquantised(config, name, hub)
 
@@ -107,6 +105,13 @@ def replace_experts(model: torch.nn.Module, replacements: dict[int, torch.nn.Mod
             model.set_submodule(name, RemoteLlama4Moe(block))
 
 
+def _read_config(name: str, hub: dict[str, Any]) -> Any:
+    values, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub)
+    if values.get("model_type") == "kimi_k2":  # DeepSeek-V3 under a name that transformers does not know
+        return transformers.DeepseekV3Config.from_dict(values | {"model_type": "deepseek_v3"})
+    return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False, **hub)
+
+
 def _model_class(config: Any, name: str) -> tuple[Any, Any]:
     """A model that also sees images is loaded as its text model, as `AutoModelForCausalLM` does."""
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
@@ -133,6 +138,8 @@ def _leave_experts_unquantised(config: Any, name: str, hub: dict[str, Any]) -> N
         del config.quantization_config
     elif settings.get("quant_method") == "fp8":
         settings["modules_to_not_convert"] = [*(settings.get("modules_to_not_convert") or ["lm_head"]), r".*\.experts"]
+    elif settings.get("quant_method") == "compressed-tensors":
+        settings["ignore"] = [*(settings.get("ignore") or ()), r"re:.*\.experts.*"]
 
 
 def _stored_dtypes(name: str, hub: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -168,5 +175,5 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except ConfigError:
         raise
-    except (OSError, ValueError) as error:
+    except (ImportError, OSError, ValueError) as error:
         raise CheckpointError(f"{name}: transformers cannot load it: {' '.join(str(error).split())}") from error

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from moe_cluster.planning.chips import Slice
 from moe_cluster.planning.layout import choose_path, expert_shards, weight_bytes, width_shards
-from moe_cluster.planning.traffic import sent_bytes
+from moe_cluster.planning.traffic import LANES, sent_bytes
 from moe_cluster.spec import Backend, Exchange, LayerSpec, MeshShape
 
 # Assumed, for want of a measurement: what a collective costs before its first byte, and for each hop.
@@ -63,7 +63,7 @@ def estimate(deployment: Deployment, path: Path, tokens: int) -> Estimate:
     hops = sum(size // 2 if wraps else size - 1 for size, wraps in group)
     return Estimate(
         compute=6 * spec.hidden * widths / (chip.flops / chip.devices),
-        hbm=(used * weight_bytes(spec, path.backend, mesh) + 2 * sent) / (chip.hbm_bandwidth / chip.devices),
+        hbm=(used * weight_bytes(spec, path.backend, mesh, LANES) + 2 * sent) / (chip.hbm_bandwidth / chip.devices),
         links=link_seconds(sent, path.exchange, deployment.slice, mesh.data),
         latency=collectives * (_LAUNCH_SECONDS + hops * _HOP_SECONDS),
         overlapped=path.backend == "fused_ep",

@@ -11,7 +11,7 @@ from moe_cluster.errors import ConfigError
 from moe_cluster.serving.batcher import Batcher
 from moe_cluster.serving.load import LoadCounter
 from moe_cluster.serving.replica import Geometry, Replica
-from moe_cluster.serving.service import Service
+from moe_cluster.serving.service import Served, Service
 from moe_cluster.wire import moe_pb2, moe_pb2_grpc
 
 SERVICE_NAME = moe_pb2.DESCRIPTOR.services_by_name["MoeCluster"].full_name
@@ -19,7 +19,7 @@ _GRACE_SECONDS = 2
 
 
 class Server:
-    """Takes its port when it is made, so that a clash shows before the model loads. Make it inside the event loop."""
+    """Make it inside the event loop."""
 
     def __init__(self, host: str, port: int, limits: Limits) -> None:
         self._limits = limits
@@ -38,16 +38,22 @@ class Server:
         self._health = health.aio.HealthServicer()
         self._stepping: asyncio.Task[None] | None = None
 
-    async def start(self, description: Description, geometry: Geometry, replica: Replica, dashboard: str = "") -> None:
-        load = LoadCounter([info.layer for info in description.layers], geometry)
-        batcher = Batcher(geometry.buckets, self._limits.max_queued_bytes, load)
-        service = Service(description, batcher, lambda: {"replicas": [replica.status()], "dashboard": dashboard})
-        moe_pb2_grpc.add_MoeClusterServicer_to_server(service, self._grpc)
+    async def start(self, model: str, replica: Replica, dashboard: str = "") -> None:
+        """Answers health and status from now on, and other calls with `UNAVAILABLE` until `open`."""
+        self._replica = replica
+        self._service = Service(lambda: {"model": model, "replicas": [replica.status()], "dashboard": dashboard})
+        moe_pb2_grpc.add_MoeClusterServicer_to_server(self._service, self._grpc)
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._grpc)
         reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), self._grpc)
-        self._stepping = asyncio.create_task(batcher.serve(replica))
-        await self.set_ready(True)
+        await self.set_ready(False)
         await self._grpc.start()
+
+    async def open(self, description: Description, geometry: Geometry) -> None:
+        load = LoadCounter([info.layer for info in description.layers], geometry)
+        batcher = Batcher(geometry.buckets, self._limits.max_queued_bytes, load)
+        self._stepping = asyncio.create_task(batcher.serve(self._replica))
+        self._service.served = Served(description, self._limits, batcher)
+        await self.set_ready(True)
 
     async def set_ready(self, ready: bool) -> None:
         states = health_pb2.HealthCheckResponse

@@ -9,7 +9,7 @@ import grpc
 import numpy as np
 
 from moe_cluster.calls import Description, Limits, check_call
-from moe_cluster.errors import CancelledError, Error, InvalidArgumentError, ResourceExhaustedError
+from moe_cluster.errors import CancelledError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from moe_cluster.serving.batcher import Answer, Batcher
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import error_reply, read_inputs, write_tensor
@@ -17,6 +17,7 @@ from moe_cluster.wire.codec import error_reply, read_inputs, write_tensor
 # Past either of these a stream is not read, so a client that reads no replies fills its own buffers and not ours.
 _STREAM_REQUESTS = 1024
 _STREAM_BYTES = 256 << 20
+_STARTING = "the hosts are starting"
 
 
 class _Accepted(NamedTuple):
@@ -40,19 +41,27 @@ class _Accepted(NamedTuple):
         return reply
 
 
+class Served(NamedTuple):
+    description: Description
+    limits: Limits
+    batcher: Batcher
+
+
 class Service:
-    def __init__(
-        self, description: Description, batcher: Batcher, cluster_status: Callable[[], dict[str, Any]]
-    ) -> None:
-        self._description, self._batcher, self._cluster_status = description, batcher, cluster_status
-        self._limits = description.limits or Limits()
+    def __init__(self, cluster_status: Callable[[], dict[str, Any]]) -> None:
+        self.served: Served | None = None  # until the hosts are first ready
+        self._cluster_status = cluster_status
 
     async def Describe(self, request: pb.DescribeRequest, context: Any) -> pb.DescribeReply:
-        return pb.DescribeReply(**asdict(self._description))
+        if self.served is None:
+            return await context.abort(grpc.StatusCode.UNAVAILABLE, _STARTING)
+        return pb.DescribeReply(**asdict(self.served.description))
 
     async def Status(self, request: pb.StatusRequest, context: Any) -> pb.StatusReply:
-        traffic, layers = pb.Traffic(**asdict(self._batcher.traffic)), self._batcher.load.status()
-        return pb.StatusReply(model=self._description.model, traffic=traffic, layers=layers, **self._cluster_status())
+        fields = self._cluster_status()
+        if self.served:
+            fields |= {"traffic": asdict(self.served.batcher.traffic), "layers": self.served.batcher.load.status()}
+        return pb.StatusReply(**fields)
 
     async def Forward(self, request: pb.ForwardRequest, context: Any) -> pb.ForwardReply:
         try:
@@ -67,14 +76,15 @@ class Service:
         await _StreamSession(self, context).run()
 
     def accept(self, request: pb.ForwardRequest) -> _Accepted:
+        if self.served is None:
+            raise UnavailableError(_STARTING)
+        description, limits, batcher = self.served
         if not request.timeout_seconds >= 0:
             raise InvalidArgumentError(f"timeout_seconds: expected 0 or more, got {request.timeout_seconds}")
-        info, inputs = self._description.layer(request.layer), read_inputs(request)
-        if (tokens := inputs.x.size // info.hidden) > self._limits.max_request_tokens:
-            raise ResourceExhaustedError(
-                f"x: {tokens} tokens, but max_request_tokens is {self._limits.max_request_tokens}"
-            )
-        answer = self._batcher.submit(check_call(info, inputs), request.timeout_seconds or None)
+        info, inputs = description.layer(request.layer), read_inputs(request)
+        if (tokens := inputs.x.size // info.hidden) > limits.max_request_tokens:
+            raise ResourceExhaustedError(f"x: {tokens} tokens, but max_request_tokens is {limits.max_request_tokens}")
+        answer = batcher.submit(check_call(info, inputs), request.timeout_seconds or None)
         return _Accepted(request.id, inputs.x.shape, inputs.x.dtype, answer)
 
 

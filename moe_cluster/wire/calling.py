@@ -14,6 +14,7 @@ from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import read_reply, write_request
 
 DEFAULT_TIMEOUT = 300.0
+_FOR_EVER = 365 * 86400.0  # gRPC wants a finite time
 _ALWAYS_FITS = 64 << 10  # bytes that no server's limits refuse, so that a small call need not ask for them
 _ENVELOPE = 1024  # bytes of a request besides its tensors' data
 
@@ -42,8 +43,13 @@ def our_errors(address: str) -> Iterator[None]:
 
 
 class Deadline:
-    def __init__(self, timeout: float) -> None:
-        self._timeout, self._end = timeout, time.monotonic() + timeout
+    def __init__(self, timeout: float | None) -> None:
+        self._timeout = _FOR_EVER if timeout is None else min(timeout, _FOR_EVER)
+        self._end = time.monotonic() + self._timeout
+
+    @property
+    def passed(self) -> bool:
+        return time.monotonic() >= self._end
 
     def left(self) -> float:
         if (seconds := self._end - time.monotonic()) <= 0:

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import queue
 import threading
+import time
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any
@@ -12,7 +13,9 @@ import grpc
 
 from moe_cluster.errors import CancelledError, Error, UnavailableError
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.calling import from_rpc
+from moe_cluster.wire.calling import Deadline, from_rpc
+
+_EXPIRY_SECONDS = 0.1  # how late a client may notice a deadline by itself
 
 
 class _Stream:
@@ -48,13 +51,35 @@ class _Stream:
 class ThreadStream(_Stream):
     def __init__(self, stub: Any, address: str) -> None:
         super().__init__(address, queue.SimpleQueue())
+        self._deadlines: dict[Future[pb.ForwardReply], Deadline] = {}
+        self._stirred = threading.Event()
         replies = stub.ForwardStream(iter(self._outbox.get, None))
         threading.Thread(target=self._read, args=(replies,), name="moe-cluster-stream", daemon=True).start()
+        threading.Thread(target=self._expire, name="moe-cluster-deadlines", daemon=True).start()
 
-    def send(self, request: pb.ForwardRequest) -> Future[pb.ForwardReply]:
+    def send(self, request: pb.ForwardRequest, deadline: Deadline) -> Future[pb.ForwardReply]:
         future: Future[pb.ForwardReply] = Future()
+        self._deadlines[future] = deadline
+        future.add_done_callback(self._deadlines.pop)
+        self._stirred.set()
         self._send(request, future)
         return future
+
+    def _end(self, failure: Error | None = None) -> None:
+        super()._end(failure)
+        self._stirred.set()
+
+    def _expire(self) -> None:
+        """The server keeps the deadlines too, but not while it is frozen or out of reach."""
+        while not self.failure:
+            self._stirred.wait()
+            time.sleep(_EXPIRY_SECONDS)
+            self._stirred.clear()
+            for future, deadline in self._deadlines.copy().items():
+                self._stirred.set()
+                if deadline.passed:
+                    with suppress(InvalidStateError):
+                        future.set_exception(deadline.error())
 
     def _read(self, replies: Any) -> None:
         try:

@@ -13,7 +13,7 @@ import pytest
 
 import moe_cluster
 from moe_cluster.checkpoint import ModelOptions, open_model
-from tests.checkpoints import edit_config, edit_tensors
+from tests.checkpoints import edit_config, edit_tensors, write_tiny
 
 COMMIT = "1" * 40
 
@@ -114,6 +114,14 @@ def test_a_url_is_read_in_ranges(single, expected):
     assert sum(sent) < (single / "model.safetensors").stat().st_size / 8
 
 
+@pytest.mark.parametrize("model_type", ["llama4_text", "gpt_oss", "granitemoe"])
+def test_a_whole_expert_from_a_url_costs_exactly_its_bytes(model_type, tmp_path):
+    write_tiny(model_type, tmp_path)
+    model = open_model(f"file://{tmp_path}")
+    model.reader(1).expert(3, slice(0, 96))
+    assert model.bytes_read == 4 * (3 * 64 * 96 + (2 * 96 + 64) * (model_type == "gpt_oss"))
+
+
 def test_a_gated_model_on_the_hub_at_a_revision(sharded, expected, tmp_path, monkeypatch):
     with file_server(sharded, token="secret") as (url, _):
         template = url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -131,6 +139,7 @@ def test_a_gated_model_on_the_hub_at_a_revision(sharded, expected, tmp_path, mon
         model.download()
         assert "secret" not in repr(model)
 
+    assert contents("acme/tiny", revision=COMMIT) == expected  # the hub has gone
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     assert contents("acme/tiny", revision="v2") == expected
 

@@ -130,6 +130,22 @@ def test_scales_per_channel_and_per_tensor(tmp_path, element, per_tensor):
     check(tmp_path / "model", oracle, element, mesh=MESHES[1])
 
 
+def test_fp8_stacks_with_a_scale_per_channel_as_fbgemm_stores_llama4(tmp_path):
+    oracle = write_tiny("llama4_text", tmp_path)
+
+    def quantise(name, tensor):
+        if ".experts." not in name:
+            return None
+        scales = tensor.abs().amax(1, keepdim=True) / 400
+        values = (tensor / scales).to(torch.float8_e4m3fn)
+        oracle.state_dict()[name].copy_(values.float() * scales)
+        return {name: values, f"{name}_scale": scales.mT if "down" in name else scales}
+
+    edit_tensors(tmp_path, quantise)
+    edit_config(tmp_path, quantization_config={"quant_method": "fbgemm_fp8"})
+    check(tmp_path, oracle, "fp8", mesh=MESHES[1])
+
+
 @pytest.mark.parametrize(
     ("wanted", "formats"),
     [

@@ -43,8 +43,7 @@ def test_two_hosts_each_read_and_hold_half_of_granite(backend, tmp_path):
     hosts = [subprocess.Popen([*command, rank], stdout=subprocess.PIPE, text=True) for rank in "01"]
     for host in hosts:
         report = json.loads(host.communicate(timeout=400)[0].splitlines()[-1])
-        print(
-            f"{backend}: read {report['read'] / SHARE:.3f} of its share, peak {(report['peak'] - SHARE) / LAYER:.2f} layers over"
-        )
+        over = (report["peak"] - SHARE) / LAYER
+        print(f"{backend}: read {report['read'] / SHARE:.3f} of its share, peaked {over:.2f} layers over it")
         assert SHARE <= report["read"] < 1.002 * SHARE  # and the routers
         assert SHARE <= report["peak"] < SHARE + LAYER

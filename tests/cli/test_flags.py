@@ -100,6 +100,7 @@ def folder(tmp_path_factory):
         ("serve {} --mesh attn_dp=4 --hosts 2", "has 4 devices, but the hosts have 2"),
         ("serve {} --layers 3-1", "such as 0-3,7"),
         ("serve {} --backend gmm_tp --exchange all_to_all", "its exchange is gather"),
+        ("serve {} --kernel fast", "kernel must be"),
         ("serve {} --tpu v6e:3x3", "v6e has no topology '3x3'"),
         ("serve {} --tpu v6e:4x4", "add --ray-address"),
         ("serve {} --ray-address nowhere", "no Ray head answers at nowhere"),
@@ -107,7 +108,9 @@ def folder(tmp_path_factory):
     ],
 )
 def test_a_mistake_is_one_line_and_starts_nothing(folder, arguments, cause):
-    result = subprocess.run([*COMMAND, *arguments.format(folder).split()], capture_output=True, text=True, timeout=120)
+    result = subprocess.run(
+        [*COMMAND, *arguments.format(folder).split(), "--port", "0"], capture_output=True, text=True, timeout=120
+    )
     assert result.returncode in (1, 2)
     assert cause in result.stderr.splitlines()[-1]
     assert "Traceback" not in result.stderr

@@ -8,6 +8,7 @@ import moe_cluster
 from moe_cluster.integrations.transformers import from_pretrained
 from tests.checkpoint.test_families import IN_TRANSFORMERS, MAIN
 from tests.checkpoints import (
+    edit_config,
     edit_tensors,
     quantise_fp8_blocks,
     randomise_as_mxfp4,
@@ -47,6 +48,12 @@ def test_logits_through_two_hosts(model_type, tmp_path):
     stock = write_tiny(model_type, tmp_path)
     with Service(tmp_path, "--hosts", 2, "--exchange", "all_to_all", "--max-batch-tokens", 1) as service:
         check(from_pretrained(tmp_path, service.address), stock)
+
+
+def test_kimi_k2(tmp_path):
+    stock = write_tiny("deepseek_v3", tmp_path)
+    edit_config(tmp_path, model_type="kimi_k2", auto_map={"AutoConfig": "configuration.Config"})
+    check(in_process(tmp_path), stock)
 
 
 def test_llama4_from_a_checkpoint_with_a_vision_tower(tmp_path):

@@ -43,6 +43,11 @@ def test_a_model_that_does_not_fit_is_told_the_smallest_slice_that_does(plan):
     assert report["network_tokens_per_second"] == pytest.approx(12.5e9 / (2 * 8192) / 94)
 
 
+def test_the_kernels_padding_counts_against_the_fit(plan):
+    report = plan("--tpu", "v5e:4x8", "--backend", "gmm_tp", "--json")  # a width of 48 a device, held as 128
+    assert (report["fits"], report["weight_bytes"]) == (False, 94 * 128 * 4096 * (3 * 128 * 2 + 4))
+
+
 def test_the_table_follows_the_checkpoints_format_and_marks_its_estimates(plan):
     fp8 = QWEN3_235B | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}
     table = plan("--tpu", "v5e:4x4", config=fp8)

@@ -56,7 +56,8 @@ class Front:
         buckets = bucket_ladder(SPEC.routing.top_k, MeshShape(), 128)
         self.description = Description("tiny", "test", tuple(LayerInfo.of(n, SPEC) for n in (1, 3)), buckets, LIMITS)
         self.server = Server("127.0.0.1", 0, LIMITS)
-        await self.server.start(self.description, Geometry(MeshShape(), buckets, 1, np.arange(8)), self.replica)
+        await self.server.start("tiny", self.replica)
+        await self.server.open(self.description, Geometry(MeshShape(), buckets, 1, np.arange(8)))
 
 
 @pytest.fixture

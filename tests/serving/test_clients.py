@@ -125,8 +125,16 @@ def test_a_server_that_is_not_there_is_unavailable(front, forward):
 def test_a_silent_peer_cannot_outlast_the_deadline():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = moe_cluster.Client(f"127.0.0.1:{silent.getsockname()[1]}", timeout=0.2)
-        with client, pytest.raises(moe_cluster.DeadlineExceededError):
-            client.forward(1, rows(1))
+        with client:
+            with pytest.raises(moe_cluster.DeadlineExceededError):
+                client.forward(1, rows(1))
+            assert isinstance(client.submit(1, rows(1)).exception(timeout=10), moe_cluster.DeadlineExceededError)
+
+
+@pytest.mark.parametrize("timeout", [None, float("inf")])
+def test_no_time_limit(front, timeout):
+    with moe_cluster.Client(front.address, timeout=timeout) as client:
+        assert len(client.forward(1, rows(2))) == len(client.submit(1, rows(2)).result()) == 2
 
 
 def test_the_client_imports_neither_jax_nor_ray_nor_torch():

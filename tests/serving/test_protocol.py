@@ -125,6 +125,20 @@ def test_reflection_gives_the_schema(channel):
     assert [method.name for method in service.method] == ["Forward", "ForwardStream", "Describe", "Status"]
 
 
+def test_while_the_hosts_start_status_answers_and_calls_are_unavailable(front):
+    async def start():
+        await (server := Server("127.0.0.1", 0, LIMITS)).start("loading", front.replica)
+        return server
+
+    server = front.run(start())
+    with moe_cluster.Client(server.address) as client:
+        assert client.status()["model"] == "loading"
+        for call in (client.describe, lambda: client.forward(1, rows(1)), lambda: client.submit(1, rows(1)).result()):
+            with pytest.raises(moe_cluster.UnavailableError, match="the hosts are starting"):
+                call()
+    front.run(server.stop())
+
+
 def test_a_port_in_use_is_not_shared(front):
     async def second():
         Server("127.0.0.1", int(front.address.split(":")[1]), LIMITS)
