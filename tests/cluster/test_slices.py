@@ -3,7 +3,6 @@
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,63 +18,36 @@ from tests.service import COMMAND, Service, wait_until
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slices")]
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 class Nodes:
     def __init__(self):
-        self.home, self.address, self.processes = Path(tempfile.mkdtemp(dir="/tmp")), f"127.0.0.1:{free_port()}", []
+        self.home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets
         (self.home / "ray_bootstrap_config.yaml").write_text("{}")
-        # Each TPU variable that is missing would be a request to the metadata server, by Ray or by libtpu.
-        self.env = NO_REPORTS | LOOPBACK_ONLY | {
-            "HOME": str(self.home),
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": secrets.token_hex(),
-            "RAY_enable_worker_prestart": "0",
-            "AUTOSCALER_METRIC_PORT": str(free_port()),
-            "TPU_SKIP_MDS_QUERY": "1",
-            "TPU_LOG_DIR": str(self.home / "libtpu"),
-        }  # fmt: skip
         (self.home / "libtpu").mkdir()
-        port = self.address.split(":")[1]
-        head = "--head", f"--port={port}", "--num-cpus=0", "--include-dashboard=false", f"--temp-dir={self.home}"
-        self._start(*head, f"--ray-client-server-port={free_port()}")
+        own = {
+            "HOME": str(self.home),
+            "RAY_TMPDIR": str(self.home),
+            "TPU_LOG_DIR": str(self.home / "libtpu"),
+            "TPU_SKIP_MDS_QUERY": "1",
+        }
+        ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_enable_worker_prestart": "0"}
+        self.env = NO_REPORTS | LOOPBACK_ONLY | own | ray
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self.process = subprocess.Popen(
+            [sys.executable, "-m", "tests.cluster.fake_slice"], env=os.environ | self.env, **pipes
+        )
+        self.address = self.process.stdout.readline().strip()
 
     def add_host(self, worker):
-        tpu = {
-            "TPU_ACCELERATOR_TYPE": "v6e-16",
-            "TPU_TOPOLOGY": "4x4",
-            "TPU_NAME": "fake",
-            "TPU_WORKER_ID": str(worker),
-        }
-        self._start(f"--address={self.address}", "--num-cpus=2", '--resources={"TPU": 4}', **tpu)
+        print(worker, file=self.process.stdin, flush=True)
+        assert self.process.stdout.readline() == "added\n"
 
     def stop(self):
-        parents = [psutil.Process(process.pid) for process in self.processes]
-        for process in [*(child for parent in parents for child in parent.children(recursive=True)), *parents]:
+        started = psutil.Process(self.process.pid).children(recursive=True)
+        self.process.communicate(timeout=120)
+        for process in started:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
-        for process in self.processes:
-            process.wait()
         shutil.rmtree(self.home, ignore_errors=True)
-
-    def _start(self, *flags, **env):
-        ports = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
-        command = [
-            Path(sys.executable).with_name("ray"),
-            "start",
-            "--block",
-            "--object-store-memory=80000000",
-            *ports,
-            *flags,
-        ]
-        log = self.home / f"node{len(self.processes)}.log"
-        with log.open("w") as file:
-            self.processes.append(subprocess.Popen(command, env=os.environ | self.env | env, stdout=file, stderr=file))
-        wait_until(lambda: "Ray runtime started" in log.read_text() or self.processes[-1].poll() is not None)
-        assert self.processes[-1].poll() is None, log.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -126,4 +98,4 @@ def test_a_slice_is_reserved_whole_and_in_worker_order_though_a_host_comes_late(
 
 
 def test_hosts_without_a_usable_tpu_never_fall_back_to_the_cpu(nodes, tiny):
-    assert "has no usable tpu device" in refusal(nodes, tiny, "--tpu", "v6e:4x4")
+    assert "has no usable tpu device" in refusal(nodes, tiny, "--tpu", "v6e:4x4", "--start-timeout", "120")
