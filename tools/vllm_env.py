@@ -29,7 +29,7 @@ def main() -> None:
     install("--no-deps", VLLM)
     needs = [need.replace("[image]", "") for need in metadata.requires("vllm") or () if "extra ==" not in need]
     install("--no-deps", *(need for need in needs if need.startswith("xgrammar")))
-    for_tests = ["accelerate", "hypothesis", "pytest", "pytest-timeout", "torchax==0.0.13"]
+    for_tests = ["accelerate", "hypothesis", "pytest", "pytest-timeout", "pytest-xdist", "torchax==0.0.13"]
     install(*(need for need in needs if not LEFT_OUT.match(need)), *for_tests, "--editable", f"{PROJECT}[server]")
 
 
