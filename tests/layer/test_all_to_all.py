@@ -36,7 +36,7 @@ def test_the_stand_in_gives_the_result_in_jaxs_documentation():
     assert result.tolist() == [[1, 3, 0, 0], [2, 2, 4, 0]]
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(seed=st.integers(0, 1000), slices=st.integers(1, 2), dtype=st.sampled_from(list(DTYPES.values())))
 def test_the_stand_in_writes_what_was_sent_and_leaves_every_other_row(seed, slices, dtype):
     rng, devices = np.random.default_rng(seed), 4

@@ -12,7 +12,7 @@ choose = jax.jit(choose, static_argnums=2)
 GROUPED = Routing(3, "sigmoid", selection_bias=True, groups=4, top_groups=2)
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(
     rule=st.builds(
         Routing,

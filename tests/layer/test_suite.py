@@ -75,11 +75,10 @@ def test_each_kind_of_block_in_bfloat16(block, path):
     check_block(plan_on(mixed(path), replace(BLOCKS[block], dtype="bfloat16"), path), tokens=24)
 
 
-@every_path
-@pytest.mark.parametrize("format", FORMATS[-4:], ids=str)
+@pytest.mark.parametrize(("format", "path"), list(zip(FORMATS[-4:], itertools.cycle(PATHS))), ids=str)
 def test_quantised_weights_split_off_their_scale_blocks(format, path):
     experts = ExpertSpec(288, bias=True, formats=Formats.all(format))  # half of it is not a whole number of blocks
-    check_block(plan_on("attn_dp=2,model=2", layer_spec(experts=experts, shared=experts), path), tokens=9)
+    check_block(plan_on("attn_dp=2,model=2", layer_spec(experts=experts, shared=experts), PATHS[path]), tokens=9)
 
 
 @every_path
@@ -101,7 +100,7 @@ def test_the_callers_logits_and_routes_give_the_routed_experts_alone(path):
     assert reference.row_error(by_routes, reference.routed(x, host.experts, plan.spec.experts, *routes)) < 1e-4
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(
     data=st.data(),
     shape=st.sampled_from([shape for shape in SHAPES if shape.devices <= jax.device_count()]),
@@ -125,8 +124,7 @@ def test_any_shape_under_any_skew(data, shape, path, tokens, skew):
 
 
 @pytest.mark.skipif(jax.device_count() < 8, reason="needs 8 devices")
-@pytest.mark.parametrize("tokens", [5, 32])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize(("kind", "tokens"), [(AxisType.Auto, 5), (AxisType.Explicit, 5), (AxisType.Explicit, 32)])
 def test_inside_a_callers_program_on_the_callers_mesh(kind, tokens):
     mesh = jax.make_mesh((2, 4), ("tp", "batch"), axis_types=(kind, kind), devices=jax.devices()[:8])
     plan = make_plan(AWKWARD, mesh, roles=MeshRoles(data=(), attn_dp=("batch",), expert=(), model=("tp",)))

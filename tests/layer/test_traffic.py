@@ -66,7 +66,7 @@ def count_bytes(monkeypatch, plan):
         ("gmm_ep-gather", "data=2,attn_dp=2,expert=2"),
         ("gmm_ep-all_to_all", "attn_dp=2,expert=2,model=2"),
         ("gmm_ep-all_to_all", "attn_dp=3"),
-        ("fused_ep", "attn_dp=2"),
+        pytest.param("fused_ep", "attn_dp=2", marks=pytest.mark.slow),
     ],
 )
 def test_sent_bytes_are_those_of_a_run(path, mesh, monkeypatch):

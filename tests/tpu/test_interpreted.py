@@ -21,7 +21,9 @@ from tests import reference
 from tests.layers import PALLAS_PATHS, TINY, layer_spec, plan_on, random_layer, random_tokens, with_limits
 
 FUSED = PALLAS_PATHS["fused_ep"]
-both_kernels = pytest.mark.parametrize("path", PALLAS_PATHS.values(), ids=PALLAS_PATHS)
+both_kernels = pytest.mark.parametrize(
+    "path", [FUSED, pytest.param(PALLAS_PATHS["gmm_ep-pallas"], marks=pytest.mark.slow)], ids=PALLAS_PATHS
+)
 
 # One shape for most tests, so that they share a compiled program. Neither size is a multiple of a block, and each
 # device has three experts: one more than the waves that are sent ahead.
