@@ -6,7 +6,7 @@ PROMPT ?= Why do Mixture-of-Experts models need an all-to-all exchange? Answer i
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-slow test-newest lint bench stubs
+.PHONY: demo test test-slow test-exhaustive test-newest lint bench stubs
 
 demo: $(READY)
 	$(BIN)/moe-cluster generate $(MODEL) "$(PROMPT)"
@@ -14,8 +14,12 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 2
 
+# One at a time: Ray gives a node 30 s to start, which two clusters on two cores can miss.
 test-slow: $(READY)
-	$(BIN)/pytest -q -n 2 -m "slow and not tpu"
+	$(BIN)/pytest -q -m "slow and not exhaustive and not tpu"
+
+test-exhaustive: $(READY)
+	$(BIN)/pytest -q -m exhaustive
 
 # The newest JAX needs a newer Python. These tests need no torch.
 test-newest:

@@ -34,7 +34,7 @@ class Endpoint:
 class HostEnd:
     def __init__(self, ip: str, key: bytes, role: HostRole, layouts: RowLayouts) -> None:
         self._key, self._layouts, self._number = key, layouts, 0
-        self._socket: Any = zmq.Context.instance().socket(zmq.ROUTER)
+        self._socket = _socket(zmq.ROUTER)
         self._socket.ipv6 = ":" in ip
         self._socket.bind(f"tcp://[{ip}]:*" if ":" in ip else f"tcp://{ip}:*")
         self.endpoint = Endpoint(self._socket.getsockopt_string(zmq.LAST_ENDPOINT), role)
@@ -70,7 +70,7 @@ class FrontEnd:
         self._loop, self._number = asyncio.get_running_loop(), 0
         self._replies: dict[int, list[Any]] = {}
         self._done: asyncio.Future[None] | None = None
-        self._sockets: list[Any] = [zmq.Context.instance().socket(zmq.DEALER) for _ in endpoints]
+        self._sockets = [_socket(zmq.DEALER) for _ in endpoints]
         for rank, (socket, endpoint) in enumerate(zip(self._sockets, endpoints, strict=True)):
             socket.routing_id, socket.linger, socket.ipv6 = key, 0, "[" in endpoint.address
             socket.connect(endpoint.address)
@@ -117,6 +117,10 @@ class FrontEnd:
     def _stalled(self) -> None:
         late = [rank for rank in range(len(self._roles)) if rank not in self._replies]
         self._on_stall(f"step {self._number} overran {self._timeout:g} s, waiting for hosts {late}")
+
+
+def _socket(kind: int) -> Any:
+    return zmq.Context.instance().socket(kind)
 
 
 def _raw(array: np.ndarray) -> np.ndarray:

@@ -16,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 import psutil
@@ -82,8 +83,7 @@ def embedded_cluster(hosts: int, dashboard: bool) -> Iterator[Dashboard]:
     usual_home = str(Path.home())
     try:
         with mock.patch.dict(os.environ, HOME=str(home)), mock.patch.object(parameter, "RayParams", any_agent_port):
-            context = ray.init(
-                "local",
+            context = _init(
                 num_cpus=hosts,
                 num_gpus=0,
                 resources={"TPU": 0},  # or on a TPU VM Ray asks the metadata server about it
@@ -105,6 +105,15 @@ def embedded_cluster(hosts: int, dashboard: bool) -> Iterator[Dashboard]:
                 process.kill()
         psutil.wait_procs(ours, timeout=2)
         shutil.rmtree(home, ignore_errors=True)
+
+
+def _init(**options: Any) -> Any:
+    import ray
+
+    try:
+        return ray.init("local", **options)
+    except Exception as error:
+        raise ClusterError(f"the embedded Ray cluster did not start: {' '.join(str(error).split())}") from None
 
 
 def _free_port() -> int:

@@ -35,10 +35,6 @@ def service(folder):
         yield service
 
 
-def live(test):
-    return pytest.mark.slow(pytest.mark.xdist_group("docs")(test))
-
-
 @pytest.mark.parametrize("page", ["README.md", *(f"docs/{path.name}" for path in sorted(ROOT.glob("docs/*.md")))])
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
@@ -49,7 +45,7 @@ def test_links_lead_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-@live
+@pytest.mark.slow
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/transformers.md"])
 def test_snippets_run(page, folder, service):
     code = "\n".join(snippets(page)).replace(GRANITE, str(folder)).replace("localhost:50051", service.address)
@@ -57,7 +53,7 @@ def test_snippets_run(page, folder, service):
     exec(code, {})
 
 
-@live
+@pytest.mark.slow
 def test_a_client_on_bare_stubs(service, tmp_path):
     outputs = (f"--{kind}_out={tmp_path}" for kind in ("python", "grpc_python"))
     subprocess.run(
@@ -68,13 +64,13 @@ def test_a_client_on_bare_stubs(service, tmp_path):
     np.testing.assert_array_equal(np.array(printed.split(), float), service.client.forward(0, np.ones(64, np.float32)))
 
 
-@live
+@pytest.mark.slow
 def test_overlapping_micro_batches_changes_no_answer(service):
     printed = subprocess.check_output([sys.executable, ROOT / "examples/overlap.py", service.address], text=True)
     assert float(printed.split()[-1]) < 1e-3
 
 
-@live
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("grpcurl"), reason="needs grpcurl")
 def test_grpcurl_through_reflection(service):
     x = np.ones(64, np.float32)

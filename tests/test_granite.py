@@ -14,7 +14,7 @@ from tests.checkpoints import GRANITE, block_output, moe_blocks
 from tests.reference import row_error
 from tests.service import COMMAND, Service
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("granite"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 TEXT = (
     "A lighthouse keeper climbs the stairs at dusk, trims the wick, and writes the weather in a book that no one reads."

@@ -10,14 +10,10 @@ import pytest
 
 from tests.checkpoints import write_tiny, write_tokenizer
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("install"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
 ROOT = Path(__file__).parent.parent
-# The full extras take minutes to install, so by default only the wheel gets them.
-SOURCES = [
-    "wheel",
-    pytest.param("git", marks=pytest.mark.skipif("TEST_GIT_INSTALL" not in os.environ, reason="set TEST_GIT_INSTALL")),
-]
+SOURCES = ["wheel", pytest.param("git", marks=pytest.mark.exhaustive)]
 
 
 class Environment:
@@ -30,7 +26,11 @@ class Environment:
         subprocess.run([*pip, "-c", ROOT / "constraints.txt", *requirements], check=True, env=os.environ | env)
 
     def run(self, program, *arguments):
-        env = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "JAX_NUM_CPU_DEVICES")}
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if name not in ("PYTHONPATH", "JAX_NUM_CPU_DEVICES", "PYTHONDONTWRITEBYTECODE")
+        }
         command = [self.folder / "venv" / "bin" / program, *arguments]
         return subprocess.run(
             command, cwd=self.folder, env=env | {"XDG_CACHE_HOME": str(self.folder)}, capture_output=True, text=True

@@ -67,9 +67,9 @@ def _compressed(settings: Mapping[str, Any]) -> Scheme | str:
         if kind not in ("float8", "int8") or packed or not symmetric or weights.get("actorder") == "group":
             return f"compressed-tensors {settings.get('format')} ({'' if symmetric else 'asymmetric '}{kind})"
         block: Any = weights.get("block_structure") or (weights.get("group_size") and (1, weights["group_size"]))
-        block = block if weights.get("strategy") in ("block", "group") else None
+        block = (block[0], block[1]) if weights.get("strategy") in ("block", "group") else None
         format = WeightFormat("fp8" if kind == "float8" else "int8", block[1] if block else None)
-        scheme = Scheme(format, tuple(block or scheme.block), inputs and f"{inputs['type']}{inputs['num_bits']}")
+        scheme = Scheme(format, block or scheme.block, inputs and f"{inputs['type']}{inputs['num_bits']}")
     return scheme
 
 

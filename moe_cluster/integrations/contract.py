@@ -1,7 +1,7 @@
 """What every engine's adapter agrees with the service, in one place.
 
-The engine keeps its router and its shared expert. It sends each token's experts with their final weights, which
-include the routed scale, and the service applies exactly those to the routed experts and adds nothing.
+The engine keeps its router, the routed scale and its shared expert. It sends each token's experts with their weights,
+and the service applies exactly those to the routed experts and adds nothing.
 """
 
 from collections.abc import Mapping

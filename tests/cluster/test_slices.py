@@ -15,7 +15,7 @@ import pytest
 from moe_cluster.actors.cluster import LOOPBACK_ONLY, NO_REPORTS
 from tests.service import COMMAND, Service, wait_until
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slices")]
+pytestmark = [pytest.mark.slow]
 
 
 class Nodes:

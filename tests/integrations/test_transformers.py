@@ -43,7 +43,10 @@ def test_logits_with_experts_in_this_process(model_type, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", MAIN)
+@pytest.mark.parametrize(
+    "model_type",
+    [pytest.param(name, marks=() if name in ("gpt_oss", "llama4_text") else pytest.mark.exhaustive) for name in MAIN],
+)
 def test_logits_through_two_hosts(model_type, tmp_path):
     stock = write_tiny(model_type, tmp_path)
     with Service(tmp_path, "--hosts", 2, "--exchange", "all_to_all", "--max-batch-tokens", 1) as service:
