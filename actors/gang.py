@@ -100,6 +100,9 @@ class Gang:
     def _spawn(self, rank: int, reservation: Reservation) -> Any:
         name, bundle = f"{self._name}-rank{rank}", reservation.group.bundle_specs[rank]
         environment = _HOST_ENVIRONMENT | reservation.environments[rank]
+        choices = self._spec.engine.choices
+        if self._spec.platform == "cpu" and (choices.backend == "fused_ep" or choices.kernel == "pallas"):
+            environment["PJRT_NPROC"] = str(2 * self._spec.cpu_devices)  # threads: with fewer, the interpreter hangs
         options = {
             "name": name,
             "max_restarts": 0,  # never alone

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from pydoc_data.topics import topics
 
 import ml_dtypes
 import numpy as np
@@ -16,9 +17,7 @@ from tests.service import COMMAND, Service
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1200)]
 
-TEXT = (
-    "A lighthouse keeper climbs the stairs at dusk, trims the wick, and writes the weather in a book that no one reads."
-)
+CHAPTERS = ("execmodel", "objects", "exceptions", "import")  # of Python's language reference
 # VmHWM, since getrusage would count the memory that this process had when it forked.
 CLIENT = """
 import re, sys, torch
@@ -53,18 +52,21 @@ def test_every_layer_matches_transformers_float32_block(service, stock):
 
 @torch.no_grad()
 def test_logits_are_as_close_to_float32_as_transformers_own_bfloat16(service, stock):
-    ids = transformers.AutoTokenizer.from_pretrained(GRANITE)(TEXT * 2, return_tensors="pt").input_ids
-    right = stock(ids).logits
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GRANITE)
+    ids = torch.tensor([tokenizer.encode(" ".join(topics[name].split()))[:48] for name in CHAPTERS])
+    right, theirs = stock(ids).logits, transformers.AutoModelForCausalLM.from_pretrained(GRANITE)(ids).logits.float()
+    ours, ours_in_float32 = (from_pretrained(GRANITE, service.client, dtype=d)(ids).logits for d in ("auto", "float32"))
 
-    def error(model):
-        return float((model(ids).logits - right).norm() / right.norm())
+    def errors(name, actual, expected):
+        rows = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+        print(f"{name}: mean {rows.mean():.4f}, median {rows.median():.4f}")
+        return rows
 
-    theirs = error(transformers.AutoModelForCausalLM.from_pretrained(GRANITE))
-    ours, ours_in_float32 = (error(from_pretrained(GRANITE, service.client, dtype=d)) for d in ("auto", torch.float32))
-    print(f"stock bfloat16 {theirs:.3g}; ours {ours:.3g} with attention in bfloat16, {ours_in_float32:.3g} in float32")
-    assert ours_in_float32 < theirs
-    # With bfloat16 attention both errors are mostly attention's, and which is larger turns on a few near-tied routes.
-    assert ours < 1.25 * theirs
+    bar = errors("stock bfloat16 against float32", theirs, right)
+    assert errors("ours, float32 attention, against float32", ours_in_float32, right).mean() < bar.mean()
+    # Now both errors are mostly bfloat16 attention's: they are equal but for chance, in which near-tied routes flip.
+    assert errors("ours, bfloat16 attention, against float32", ours, right).median() < 1.25 * bar.median()
+    assert errors("ours against stock, both bfloat16", ours, theirs).mean() < 1.25 * bar.mean()
 
 
 def test_each_host_read_half_of_the_experts(service):

@@ -171,15 +171,15 @@ def _shard_stack(
 
 
 def _check_expert(expert: Expert, spec: ExpertSpec, layer: LayerSpec, width: int) -> None:
-    def describe(e: Expert) -> dict[str, object]:
-        biases = [None if bias is None else bias.shape for bias in (e.gate_bias, e.up_bias, e.down_bias)]
-        formats = Formats(e.gate.format, e.up.format, e.down.format)
-        return {"shapes": [e.gate.shape, e.up.shape, e.down.shape], "biases": biases, "formats": formats}
-
-    wanted = describe(_zero_expert(spec, layer.hidden, width))
-    for name, given in describe(expert).items():
-        if given != wanted[name]:
-            raise ConfigError(f"the layer's spec needs expert {name} {wanted[name]}, but its weights have {given}")
+    hidden, matrices = layer.hidden, (expert.gate, expert.up, expert.down)
+    biases = [None if bias is None else bias.shape for bias in (expert.gate_bias, expert.up_bias, expert.down_bias)]
+    for name, wanted, given in (
+        ("shapes", [(width, hidden), (width, hidden), (hidden, width)], [matrix.shape for matrix in matrices]),
+        ("biases", [(size,) if spec.bias else None for size in (width, width, hidden)], biases),
+        ("formats", spec.formats, Formats(*(matrix.format for matrix in matrices))),
+    ):
+        if given != wanted:
+            raise ConfigError(f"the layer's spec needs expert {name} {wanted}, but its weights have {given}")
 
 
 def _zero_expert(spec: ExpertSpec, hidden: int, width: int) -> Expert:

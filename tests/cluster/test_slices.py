@@ -84,7 +84,7 @@ def test_no_slice_is_a_clear_error_after_a_bounded_wait(nodes, tiny):
 def test_a_slice_is_reserved_whole_and_in_worker_order_though_a_host_comes_late(nodes, tiny):
     for worker in (2, 0, 3):
         nodes.add_host(worker)
-    flags = "--ray-address", nodes.address, "--tpu", "v6e:4x4", "--platform", "cpu", "--exchange", "all_to_all"
+    flags = "--ray-address", nodes.address, "--tpu", "v6e:4x4", "--platform", "cpu", "--exchange", "gather"
     starting = Service(tiny.folder, *flags, env=nodes.env)
     wait_until(lambda: "waiting for a v6e:4x4 slice" in starting.log)
     nodes.add_host(1)
