@@ -2,12 +2,15 @@
 
 from dataclasses import dataclass
 
+import jax
 import torch
 from huggingface_hub import hf_hub_download
 from safetensors import safe_open
 
 import moe_cluster
 from benchmarks.timing import GRANITE, medians, print_table
+from moe_cluster.arrays import to_numpy
+from moe_cluster.layer import moe
 
 LAYERS = range(6)  # 600 MB in rotation, so that no weight stays in cache
 
@@ -41,26 +44,29 @@ class TorchLayer:
 
 def main() -> None:
     experts = moe_cluster.load(GRANITE, LAYERS)
+    plan, weights = experts.engine.plan, experts.engine.weights
     halves, singles = ([TorchLayer.read(n, dtype) for n in LAYERS] for dtype in (torch.bfloat16, torch.float32))
 
     def measure(tokens: int) -> list[str]:
-        xs = torch.randn(7, tokens, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()
+        xs = list(torch.randn(7, tokens, 1024, generator=torch.Generator().manual_seed(0)).bfloat16())
         right = singles[0](xs[0])
         error = float(((experts.forward(0, xs[0]) - right).norm(dim=1) / right.norm(dim=1)).max())
         if not error < 1.5e-2:
             raise SystemExit(f"wrong by {error:.2g} at {tokens} tokens")
+        arrays = [jax.device_put(to_numpy("x", x)) for x in xs]
         rivals = {
-            "ours": lambda n: experts.forward(n % len(LAYERS), xs[n % 7]),
+            "moe": lambda n: moe(arrays[n % 7], weights[n % len(LAYERS)], plan).block_until_ready(),
+            "forward": lambda n: experts.forward(n % len(LAYERS), xs[n % 7]),
             "bfloat16": lambda n: halves[n % len(LAYERS)](xs[n % 7]),
             "float32": lambda n: singles[n % len(LAYERS)](xs[n % 7]),
         }
-        ours, *peers = medians(rivals, calls=max(1, min(30, 256 // tokens))).values()
-        return [f"{tokens:,}", f"{1e3 * ours:.2f}", *(f"{1e3 * peer:.2f} ({peer / ours:.1f}x)" for peer in peers)]
+        ours, forward, *peers = medians(rivals, calls=max(1, min(60, 256 // tokens))).values()
+        ratios = (f"{1e3 * peer:.2f} ({peer / ours:.1f}x, {peer / forward:.1f}x)" for peer in peers)
+        return [f"{tokens:,}", f"{1e3 * ours:.2f}", f"{1e3 * forward:.2f}", *ratios]
 
-    print(f"kernel {experts.engine.plan.kernel.name}; median ms, and how many times faster we are")
-    print_table(
-        ["Tokens", "moe-cluster", "torch loop, bfloat16", "torch loop, float32"], [*map(measure, (1, 16, 128, 1024))]
-    )
+    print(f"kernel {plan.kernel.name}; median ms, and each peer's over our two")
+    header = ["Tokens", "`moe`", "`forward`", "torch loop, bfloat16", "torch loop, float32"]
+    print_table(header, [*map(measure, (1, 16, 128, 1024))])
 
 
 if __name__ == "__main__":

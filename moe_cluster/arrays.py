@@ -30,7 +30,7 @@ def to_numpy(field: str, value: Any) -> np.ndarray:
 
 def like(x: Any, y: np.ndarray) -> Any:
     """`y`, which has `x`'s size and dtype, with its shape, kind and device too."""
-    y = y.reshape(np.shape(x))
+    y = y.reshape(x.shape if hasattr(x, "shape") else np.shape(x))
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(x, jax.Array):
         return jax.device_put(y, x.sharding if x.committed else None)
@@ -38,7 +38,7 @@ def like(x: Any, y: np.ndarray) -> Any:
     if not _is_torch(x):
         return y
     torch = sys.modules["torch"]
-    return torch.from_numpy(y.view(f"int{8 * y.itemsize}")).view(x.dtype).to(x.device)
+    return torch.from_numpy(y.view(np.int16 if y.itemsize == 2 else np.int32)).view(x.dtype).to(x.device)
 
 
 def _is_torch(value: Any) -> bool:

@@ -59,6 +59,7 @@ class Engine:
         self.buckets = bucket_ladder(first.routing.top_k, self.shape, options.max_batch_tokens)
         self.weights: dict[int, LayerWeights[jax.Array]] = {}
 
+        self._alone = self.shape.devices == 1
         self._tokens = plans[first].token_sharding
         self._everywhere = NamedSharding(mesh, PartitionSpec())
         self.layouts = {source: row_layout(LayerInfo.of(0, first), source) for source in SOURCES}
@@ -125,6 +126,8 @@ class Engine:
         ]
         program = self.program(step, path or self.paths[step.bucket])
         y, load = program(self.weights[step.layer], self._count(step.tokens), *inputs)
+        if self._alone:  # a one-token step is short enough for the shards' bookkeeping to show
+            return {0: ShardResult(np.asarray(y)[: step.tokens], np.asarray(load)[0])}
         y.block_until_ready()  # a host with nothing to answer must still fail, or stall, with its peers
         results = {}
         for rows, counts in zip(y.addressable_shards, load.addressable_shards, strict=True):
@@ -156,7 +159,7 @@ class Engine:
 
     def _global_array(self, shards: Mapping[int, np.ndarray], bucket: int) -> jax.Array | np.ndarray:
         sample = next(iter(shards.values()))
-        if self.shape.devices == 1:
+        if self._alone:
             return sample  # the program's own transfer is the quickest
 
         def shard_at(index: Any) -> np.ndarray:

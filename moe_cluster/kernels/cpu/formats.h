@@ -55,11 +55,11 @@ struct Int8 : Layout<1, 1> {
   static MOE_INLINE Floats at(const uint8_t* vector, int) { return to_floats(load_int8(vector)); }
 };
 
-// Nibble `i` of a word is input `i`.
+// A word's low nibbles are inputs 0 to 3, and its high nibbles 4 to 7.
 struct Mxfp4 : Layout<8, 4> {
   static constexpr float kUnit = 0x1p-25f;  // twice the value, in the top byte
   static MOE_INLINE Floats at(const uint8_t* vector, int i) {
-    return to_floats(byte_on_top(twice_e2m1(load<Words>(vector) >> (i % 2 * 4) & 0x0f0f0f0f), i / 2));
+    return to_floats(byte_on_top(twice_e2m1(load<Words>(vector) >> (i / 4 * 4) & 0x0f0f0f0f), i % 4));
   }
   static MOE_INLINE Floats scale(const uint8_t* scales, int index) {
     return (Floats)(((Words)load_int8(scales + index) & 0xff) << 23);

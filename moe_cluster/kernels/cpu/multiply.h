@@ -36,11 +36,16 @@ MOE_INLINE void add_step(Floats (&sums)[Rows][Vectors], const float* const (&row
       MOE_UNROLL for (int v = 0; v < Vectors; ++v)
         sums[r][v] = dot_pairs(pair, load<Words>(step + v * Format::kVectorBytes), sums[r][v]);
     }
-  } else if constexpr (Rows < Vectors) {  // few rows: decode each vector once, and drop it
-    MOE_UNROLL for (int v = 0; v < Vectors; ++v) {
+  } else if constexpr (Rows < Vectors) {
+    // Few rows: a decoded vector is used at once. With fewest, vectors take turns, since each one's sum is a chain.
+    constexpr int kTurns = Rows <= 2 ? 4 : 1;
+    MOE_UNROLL for (int first = 0; first < Vectors; first += kTurns) {
       MOE_UNROLL for (int i = 0; i < Format::kInputs; ++i) {
-        const Floats weights = Format::at(step + v * Format::kVectorBytes, i);
-        MOE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = multiply_add(splat(rows[r][input + i]), weights, sums[r][v]);
+        MOE_UNROLL for (int v = first; v < first + kTurns; ++v) {
+          const Floats weights = Format::at(step + v * Format::kVectorBytes, i);
+          MOE_UNROLL for (int r = 0; r < Rows; ++r)
+            sums[r][v] = multiply_add(splat(rows[r][input + i]), weights, sums[r][v]);
+        }
       }
     }
   } else {
