@@ -5,6 +5,8 @@ PROMPT ?= Why do Mixture-of-Experts models need an all-to-all exchange? Answer i
 
 BIN := .venv/bin
 READY := .venv/.ready
+SLOW := slow and not exhaustive and not tpu
+LAYER_TESTS := tests/kernels tests/layer tests/tpu
 
 .PHONY: demo test test-slow test-exhaustive test-newest lint bench stubs
 
@@ -14,9 +16,10 @@ demo: $(READY)
 test: $(READY)
 	$(BIN)/pytest -q -n 2
 
-# One at a time: Ray gives a node 30 s to start, which two clusters on two cores can miss.
+# Those that start Ray run one at a time: it gives a node 30 s to start, which two clusters on two cores can miss.
 test-slow: $(READY)
-	$(BIN)/pytest -q -m "slow and not exhaustive and not tpu"
+	$(BIN)/pytest -q -m "$(SLOW)" -n 2 $(LAYER_TESTS)
+	$(BIN)/pytest -q -m "$(SLOW)" $(addprefix --ignore=,$(LAYER_TESTS))
 
 test-exhaustive: $(READY)
 	$(BIN)/pytest -q -m exhaustive
@@ -25,7 +28,7 @@ test-exhaustive: $(READY)
 test-newest:
 	$(NEWEST_PYTHON) -m venv .venv-newest
 	.venv-newest/bin/pip install --quiet --constraint constraints.txt --editable '.[tpu]' hypothesis pytest pytest-timeout pytest-xdist
-	.venv-newest/bin/pytest -q -n 2 -m "not slow and not tpu or newest" tests/kernels tests/layer tests/tpu tests/test_dummy.py
+	.venv-newest/bin/pytest -q -n 2 -m "not slow and not tpu or newest" $(LAYER_TESTS) tests/test_dummy.py
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -22,6 +22,7 @@ def test_a_path_that_hangs_is_left_out_of_the_next_generation(tiny):
         tiny.check(service.client, 5)
 
 
+@pytest.mark.exhaustive
 def test_a_path_that_hangs_and_was_asked_for_by_name_stops_start_up(tiny):
     service = Service(tiny.folder, *FLAGS, "--exchange", "all_to_all", env=HANGING)
     assert service.process.wait() == 1
@@ -44,6 +45,7 @@ def test_ctrl_c_while_the_hosts_start_leaves_nothing(tiny):
     assert "Traceback" not in service.log
 
 
+@pytest.mark.exhaustive
 def test_a_killed_front_end_takes_its_cluster_along(tiny):
     with Service(tiny.folder, "--layers", 1) as service:
         started = service.family()
