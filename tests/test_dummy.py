@@ -22,5 +22,4 @@ def test_two_hosts_serve_random_quantised_weights_from_a_config_file(tmp_path):
 
     with Service(tmp_path, "--config", tmp_path / "serve.yaml") as service:
         assert row_error(service.client.forward(0, x), alone.forward(0, x)) < 1e-4
-        follower = service.replica()["hosts"][1]
-        assert follower["cache_hits"] == follower["compiles"] > 0
+        assert (service.replica()["generation"], service.replica()["excluded"]) == (1, [])
