@@ -43,13 +43,12 @@ def join(group: Group, process_id: int, ip: str) -> None:
         )
         if group.platform == "cpu":
             _bind_collectives(ip)
+            _share_cache()
     try:
         jax.devices()
     except (RuntimeError, AssertionError) as error:
         cause = " ".join(str(error).split("(set JAX_PLATFORMS")[0].split())
         raise ClusterError(f"the host at {ip} has no usable {group.platform} device: {cause}") from None
-    if group.size > 1 and group.platform == "cpu":
-        _cache_for_every_host()
 
 
 class CompileCounter:
@@ -77,12 +76,13 @@ def _bind_collectives(ip: str) -> None:
     xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
 
 
-def _cache_for_every_host() -> None:
-    """On the CPU, JAX's cache key holds the process's own index, and yet only process 0 writes entries."""
-    from jax._src import cache_key, distributed
+def _share_cache() -> None:
+    """On the CPU, JAX's cache key holds the process's own index, so no host could use what process 0 wrote."""
+    from jax._src import cache_key
 
-    if jax.__version_info__ >= (0, 11):  # a program that another process compiled hangs there, so each writes its own
-        distributed.global_state.process_id = 0  # once the backend exists, only that rule reads this
+    if jax.__version_info__ >= (0, 11):
+        # There a collective hangs if one host compiled its program and another fetched it, so all must compile.
+        jax.config.update("jax_enable_compilation_cache", False)
         return
 
     # What that part of the key is for: code built for one CPU's instructions must not run on another.
