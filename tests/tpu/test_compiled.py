@@ -30,7 +30,7 @@ def compile_case(case):
 
 def results_of(operation, text):
     """The type of each such instruction, such as `bf16[8,128]`."""
-    return re.findall(rf"= \(?(\w+\[[\d,]*\])[^=]* {operation}(?:-start)?\(", text)
+    return re.findall(rf"= \(?(\w+\[[\d,]*\])[^=]* {operation}(?:-done)?\(", text)
 
 
 def test_the_all_to_all_program_has_a_ragged_all_to_all_and_gathers_only_routes():
