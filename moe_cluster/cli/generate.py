@@ -59,7 +59,7 @@ def _answer(model: Any, tokenizer: Any, options: argparse.Namespace) -> None:
         inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt", return_dict=True)
     else:
         inputs = tokenizer(options.prompt, return_tensors="pt", return_token_type_ids=False)
-    streamer = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    streamer = TimedStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True, clean_up_tokenization_spaces=False)
     model.generate(**inputs, max_new_tokens=options.max_new_tokens, streamer=streamer)
     report = (
         f"\n{inputs['input_ids'].shape[1]} prompt tokens in {times[1] - times[0]:.2f} s; {len(times) - 1} new tokens"
