@@ -49,7 +49,7 @@ def wheel(tmp_path_factory):
 
 @pytest.mark.parametrize("source", SOURCES)
 def test_the_client_alone_is_light_and_the_extras_serve_and_generate(source, request, tmp_path):
-    url = f"git+{ROOT.as_uri()}" if source == "git" else request.getfixturevalue("wheel").as_uri()
+    url = f"git+file://localhost{ROOT}" if source == "git" else request.getfixturevalue("wheel").as_uri()
     user = Environment(tmp_path)
     (tmp_path / "actors.py").write_text("raise SystemExit('the user has an actors.py of their own')")
 
