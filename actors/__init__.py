@@ -1,1 +1,1 @@
-"""The control plane, and the only code that uses Ray: hosts, their gang, its supervisor and the step channel."""
+"""The control plane, and the only code that uses Ray: host actors, their gang, its supervisor and the cluster."""

@@ -17,11 +17,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import psutil
 
-from moe_cluster.errors import ClusterError, one_line
+from moe_cluster.errors import ClusterError, one_line, require_private_names
 
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
 # The name misleads: on any system it keeps Ray to loopback, and stops its route look-up towards a public address.
@@ -79,13 +78,10 @@ def embedded_cluster(hosts: int, dashboard: bool, metrics_port: int = 0) -> Iter
     os.environ.setdefault("TPU_LOG_DIR", str(home / "libtpu"))  # Ray relays all that the shared default holds
     earlier = set(psutil.Process().children(recursive=True))
     import ray
-    from ray._private import parameter
 
-    # The one fixed port that neither `ray.init` nor the environment can change.
-    any_agent_port = functools.partial(parameter.RayParams, dashboard_agent_listen_port=_free_port())
     usual_home = str(Path.home())
     try:
-        with mock.patch.dict(os.environ, HOME=str(home)), mock.patch.object(parameter, "RayParams", any_agent_port):
+        with _private_start(home):
             context = _init(
                 num_cpus=hosts,
                 num_gpus=0,
@@ -108,6 +104,22 @@ def embedded_cluster(hosts: int, dashboard: bool, metrics_port: int = 0) -> Iter
                 process.kill()
         psutil.wait_procs(ours, timeout=2)
         shutil.rmtree(home, ignore_errors=True)
+
+
+@contextmanager
+def _private_start(home: Path) -> Iterator[None]:
+    """The processes that Ray starts meanwhile get `home` as their HOME, and a free port for their agent."""
+    from ray._private import parameter
+
+    # The agent's is the one fixed port that neither `ray.init` nor the environment can change.
+    require_private_names(parameter, "RayParams", library="'ray==2.61.*'")
+    usual_params, usual_home = parameter.RayParams, str(Path.home())
+    parameter.RayParams = functools.partial(usual_params, dashboard_agent_listen_port=_free_port())
+    os.environ["HOME"] = str(home)
+    try:
+        yield
+    finally:
+        parameter.RayParams, os.environ["HOME"] = usual_params, usual_home
 
 
 def _init(**options: Any) -> Any:

@@ -1,91 +1,111 @@
-"""The actor that owns one host. Its gang calls each stage on all hosts, and waits for all before the next."""
+"""The actor that owns one host. Its gang calls each stage on all hosts, and waits for all before the next.
+
+The front-end imports this class in order to call it, so JAX is imported only inside the methods that hosts run.
+"""
 
 import logging
 import math
 import os
-import shutil
 import socket
-import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
 
-import jax
 import numpy as np
 import ray
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
-from moe_cluster.actors import jax_group
-from moe_cluster.actors.channel import Endpoint, HostEnd, Vitals
+from moe_cluster.actors.gang_spec import Group
 from moe_cluster.checkpoint import Model
-from moe_cluster.engine import Engine, EngineOptions
-from moe_cluster.layer.plan import usable_cores
-from moe_cluster.memory import memory_in_use
-from moe_cluster.serving.replica import Geometry
-from moe_cluster.trials import Trials
+from moe_cluster.planning.layout import ServiceLayout, usable_cores
+from moe_cluster.runtime.memory import memory_in_use
+from moe_cluster.runtime.options import RuntimeOptions
+from moe_cluster.runtime.warmup.host import Warmup
+from moe_cluster.serving.channel import Endpoint, HostEnd, Vitals
+from moe_cluster.spec import SOURCES
+from moe_cluster.wire import moe_pb2 as pb
 
 log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Progress(NamedTuple):
+    """Of the stage that a host is running."""
+
+    done: int = 0
+    total: int = 0
+    bytes_read: int = 0
 
 
 class Host:
     def __init__(self, name: str) -> None:
+        from moe_cluster.actors.jax_group import CompileCounter
+
         logging.basicConfig(format="%(levelname)s %(message)s")
         log.setLevel(logging.INFO)
         self._name, self._ip = name, ray.util.get_node_ip_address()
-        self._trials: Trials | None = None
-        self._counter = jax_group.CompileCounter()
+        self._warmup: Warmup | None = None
+        self._counter = CompileCounter()
 
     def __repr__(self) -> str:
         return self._name
 
-    def introduce(self) -> dict[str, Any]:
-        return {"pid": os.getpid(), "node": ray.get_runtime_context().get_node_id(), "address": self._ip}
+    def introduce(self) -> pb.Host:
+        return pb.Host(pid=os.getpid(), node=ray.get_runtime_context().get_node_id(), address=self._ip)
 
     def free_address(self) -> str:
         with socket.socket(socket.AF_INET6 if ":" in self._ip else socket.AF_INET) as probe:
             probe.bind((self._ip, 0))
             return f"{f'[{self._ip}]' if ':' in self._ip else self._ip}:{probe.getsockname()[1]}"
 
-    def join(self, group: jax_group.Group, process_id: int) -> None:
+    def join(self, group: Group, process_id: int) -> None:
+        from moe_cluster.actors import jax_group
+
         if group.platform == "tpu":
-            wait_for_tpu_vfio_ready()  # the kernel may still hold the chips for the last generation
+            wait_for_tpu_vfio_ready()  # The kernel may still hold the chips for the last generation.
         jax_group.join(group, process_id, self._ip)
 
-    def plan(self, model: Model, options: EngineOptions, placements: dict[int, np.ndarray]) -> Geometry:
+    def plan(self, model: Model, options: RuntimeOptions, placements: dict[int, np.ndarray]) -> ServiceLayout:
+        from moe_cluster.runtime.host import Runtime
+
         cores = max(1, usable_cores() // options.hosts_on_machine)
-        self._engine = engine = Engine(model, replace(options, choices=replace(options.choices, cores=cores)))
-        engine.require_room()
-        engine.placements.update(placements)
-        self._trials = Trials(engine)
-        plan = engine.plan
-        shards = plan.size(plan.expert_axes)
-        return Geometry(engine.shape, engine.buckets, shards, plan.spec.num_experts, plan.default_placement)
+        self._runtime = runtime = Runtime(model, replace(options, choices=replace(options.choices, cores=cores)))
+        runtime.weights.require_room(options.hosts_on_machine)
+        self._devices = runtime.sharding.mesh.local_devices
+        self._warmup = Warmup(runtime, placements)
+        return runtime.sharding.service_layout()
 
-    def trial(self, method: str, *arguments: Any) -> Any:
-        return getattr(self._trials, method)(*arguments)
+    def warm_up(self, method: Callable[Concatenate[Warmup, P], T], *arguments: P.args, **keywords: P.kwargs) -> T:
+        assert self._warmup
+        return method(self._warmup, *arguments, **keywords)
 
-    def progress(self) -> tuple[int, int, int]:
-        """Done, total and bytes read. Answered on a second thread, while a stage runs."""
-        return (*self._trials.progress, self._engine.model.bytes_read) if self._trials else (0, 0, 0)
+    def progress(self) -> Progress:
+        """A second thread answers this while a stage runs."""
+        return Progress(*self._warmup.progress, self._runtime.model.bytes_read) if self._warmup else Progress()
 
-    def describe(self) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Status fields of this host, and of its replica."""
-        own = {
-            "process_index": jax.process_index(),
-            "devices": [device.id for device in jax.local_devices()],
-            "bytes_read": self._engine.model.bytes_read,
-            "compiles": self._counter.compiles,
-            "cache_hits": self._counter.cache_hits,
-        }
-        log.info("process %(process_index)d has devices %(devices)s, and read %(bytes_read)d bytes", own)
-        plan = self._engine.plan
-        shared = {"platform": plan.platform, "mesh": str(plan.shape), "kernel": plan.kernel.name}
-        return own, shared | {"weight_bytes": self._engine.weight_bytes}
+    def describe(self) -> pb.Replica:
+        """The status of its replica, as far as this host knows it, with itself as the only host."""
+        own = pb.Host(
+            process_index=self._devices[0].process_index,
+            devices=sorted(device.id for device in self._devices),
+            bytes_read=self._runtime.model.bytes_read,
+            compiles=self._counter.compiles,
+            cache_hits=self._counter.cache_hits,
+        )
+        log.info("process %d has devices %s, and read %d bytes", own.process_index, own.devices, own.bytes_read)
+        plan, size = self._runtime.sharding.plan, self._runtime.weights.bytes_per_device
+        return pb.Replica(
+            hosts=[own], platform=plan.platform, mesh=str(plan.shape), kernel=plan.kernel.name, weight_bytes=size
+        )
 
     def open_channel(self, key: bytes) -> Endpoint:
-        self._channel = HostEnd(self._ip, key, self._engine.role, self._engine.layouts)
+        sharding = self._runtime.sharding
+        layouts = {source: sharding.row_layout(sharding.distinct_layers[0], source) for source in SOURCES}
+        self._channel = HostEnd(self._ip, key, sharding.role, layouts)
         return self._channel.endpoint
 
     def serve(self) -> None:
@@ -96,27 +116,22 @@ class Host:
     def _run_steps(self) -> None:
         steps, seconds, sampled = 0, 0.0, -math.inf
         while True:
-            step, shards = self._channel.receive()
+            step, tokens, shards = self._channel.receive()
             started = time.monotonic()
-            results = self._engine.run(step, shards)
-            if step.tokens:
+            results = self._runtime.run(step, shards)
+            if tokens:
                 steps, seconds = steps + 1, seconds + time.monotonic() - started
             if started - sampled > 1:
-                sampled, memory = started, memory_in_use(jax.local_devices())
+                sampled, memory = started, memory_in_use(self._devices)
             self._channel.answer(results, Vitals(self._counter.compiles, steps, seconds, *memory))
 
     def prepare(self, layer: int, placement: np.ndarray, version: int) -> None:
-        self._engine.prepare(layer, placement, version)
+        self._runtime.prepare(layer, placement, version)
 
     def start_trace(self) -> None:
-        self._traces = tempfile.TemporaryDirectory(prefix="moe-trace-")
-        options = jax.profiler.ProfileOptions()
-        options.python_tracer_level = 0  # it would slow a step several times over
-        jax.profiler.start_trace(self._traces.name, profiler_options=options)
-        self._engine.tracing = True
+        from moe_cluster.runtime.tracing import Trace
+
+        self._trace = Trace(self._runtime)
 
     def stop_trace(self) -> bytes:
-        self._engine.tracing = False
-        with self._traces as folder, tempfile.TemporaryDirectory() as out:
-            jax.profiler.stop_trace()
-            return Path(shutil.make_archive(f"{out}/trace", "zip", folder)).read_bytes()
+        return self._trace.finish()

@@ -4,25 +4,15 @@ import functools
 import platform
 import re
 from collections import Counter
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import jax
 
-from moe_cluster.errors import ClusterError, one_line
+from moe_cluster.actors.gang_spec import Group, shares_cache
+from moe_cluster.errors import ClusterError, one_line, require_private_names
 
-
-@dataclass(frozen=True)
-class Group:
-    """The same for every member."""
-
-    coordinator: str
-    size: int
-    platform: str
-    cpu_devices: int  # per host, on the CPU platform
-    cache_dir: str  # only process 0 writes to it, so all hosts must see the same one
-    timeout: float
+_JAX = "'jax>=0.10.2,<0.13'"
 
 
 def join(group: Group, process_id: int, ip: str) -> None:
@@ -51,11 +41,6 @@ def join(group: Group, process_id: int, ip: str) -> None:
         raise ClusterError(f"the host at {ip} has no usable {group.platform} device: {cause}") from None
 
 
-def shares_cache(platform: str) -> bool:
-    """From JAX 0.11, a CPU collective hangs if one host compiled its program and another fetched it."""
-    return platform != "cpu" or jax.__version_info__ < (0, 11)
-
-
 class CompileCounter:
     def __init__(self) -> None:
         self._events: Counter[str] = Counter()
@@ -75,6 +60,8 @@ def _bind_collectives(ip: str) -> None:
     from jax._src import distributed, xla_bridge
     from jax._src.lib import _jax
 
+    require_private_names(xla_bridge, "make_cpu_client", "register_backend_factory", library=_JAX)
+    require_private_names(_jax, "make_gloo_tcp_collectives", library=_JAX)
     assert distributed.global_state.client is not None
     collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=ip)
     factory = functools.partial(xla_bridge.make_cpu_client, collectives)
@@ -96,4 +83,5 @@ def _share_cache() -> None:
     def hash_devices(digest: Any, devices: Any) -> None:
         digest.update(repr((platform.machine(), features, [device.id for device in devices.flat])).encode())
 
+    require_private_names(cache_key, "_hash_accelerator_config", library=_JAX)
     cache_key._hash_accelerator_config = hash_devices  # type: ignore[assignment]

@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 from ray.util.metrics import Gauge
 
-from moe_cluster.serving.series import Status, samples
+from moe_cluster.monitoring.series import samples
+from moe_cluster.wire.moe_pb2_dicts import StatusReplyDict
 
 log = logging.getLogger(__name__)
 
@@ -20,10 +21,10 @@ _WINDOW_SECONDS = 60  # of the load ratios
 _SAMPLES_AT_ONCE = 16  # before the event loop serves requests again
 
 
-async def export(status: Callable[[], Status]) -> None:
+async def export(status: Callable[[], StatusReplyDict]) -> None:
     """Runs until it is cancelled. A fault in it is logged, and never stops the service."""
     gauges: dict[str, Gauge] = {}
-    history: deque[Status] = deque(maxlen=round(_WINDOW_SECONDS / _PERIOD_SECONDS))
+    history: deque[StatusReplyDict] = deque(maxlen=round(_WINDOW_SECONDS / _PERIOD_SECONDS))
     failing = False
     while True:
         try:

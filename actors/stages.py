@@ -1,28 +1,28 @@
 """Runs one stage of a gang's start on its hosts, and tells a lost host from a stage that has failed."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from collections.abc import Awaitable, Iterable, Sequence
+from typing import Any, TypeVar
 
-import ray
 from tqdm import tqdm
 
 from moe_cluster.actors.gang_spec import GangSpec
-from moe_cluster.commissioning import HostDied
-from moe_cluster.errors import ClusterError, Error, one_line
+from moe_cluster.actors.host import Host, Progress
+from moe_cluster.actors.remote import RemoteHost
+from moe_cluster.errors import ClusterError
+from moe_cluster.runtime.warmup.autotune import HostDied
 
-Call = Callable[[int, Any], Awaitable[Any]]  # from a rank and its actor
+T = TypeVar("T")
 
 _LEAST_SILENCE = 10.0  # seconds: an import or a compile can hold a healthy host's interpreter for a few
 
 
 class Stages:
-    def __init__(self, actors: Sequence[Any], spec: GangSpec) -> None:
-        self._actors, self._spec = actors, spec
+    def __init__(self, hosts: Sequence[RemoteHost], spec: GangSpec) -> None:
+        self._hosts, self._spec = hosts, spec
 
-    async def run(self, stage: str, call: Call, ranks: Sequence[int] = ()) -> list[Any]:
-        """On `ranks`, by default every host. Fails as soon as one does."""
-        calls = (on_host(rank, stage, call(rank, self._actors[rank])) for rank in ranks or range(len(self._actors)))
+    async def run(self, stage: str, calls: Iterable[Awaitable[T]]) -> list[T]:
+        """Waits for the hosts' calls, and fails as soon as one does."""
         work: asyncio.Future[Any] = asyncio.gather(*calls)
         follower = asyncio.create_task(self._follow(stage))
         try:
@@ -37,21 +37,21 @@ class Stages:
                 task.cancel()
             await asyncio.gather(work, follower, return_exceptions=True)
 
-    async def require_all_alive(self, stage: str) -> list[tuple[int, int, int]]:
+    async def require_all_alive(self, stage: str) -> list[Progress]:
         """Returns each host's progress. A host answers on a thread of its own, so silence means that it is frozen."""
         spec = self._spec
         # Until then a host may not exist yet, or be inside its accelerator's driver.
         may_be_silent = stage == "starting" or (stage == "joining the mesh" and spec.platform != "cpu")
         seconds = spec.start_timeout if may_be_silent else max(spec.step_timeout, _LEAST_SILENCE)
 
-        async def ask(rank: int) -> Any:
+        async def ask(host: RemoteHost) -> Progress:
             try:
                 async with asyncio.timeout(seconds):
-                    return await on_host(rank, stage, self._actors[rank].progress.remote())
+                    return await host.call(stage, Host.progress)
             except TimeoutError:
-                raise HostDied(f"host {rank} was silent for {seconds:g} s while {stage}") from None
+                raise HostDied(f"host {host.rank} was silent for {seconds:g} s while {stage}") from None
 
-        return await asyncio.gather(*map(ask, range(len(self._actors))))
+        return await asyncio.gather(*map(ask, self._hosts))
 
     async def _follow(self, stage: str) -> None:
         """Shows a stage's progress, and raises once it has made none for too long."""
@@ -65,22 +65,10 @@ class Stages:
                         if (now := await self.require_all_alive(stage)) != seen:
                             stall.reschedule(asyncio.get_running_loop().time() + patience)
                         seen = now
-                        if running := [counts for counts in now if counts[1]]:
+                        if running := [counts for counts in now if counts.total]:
                             done, bar.total, _ = min(running)
                             bar.update(done - bar.n)
             except TimeoutError:
                 raise ClusterError(
                     f"the hosts made no progress {stage} for {patience:g} s; see --start-timeout"
                 ) from None
-
-
-async def on_host(rank: int, stage: str, call: Awaitable[Any]) -> Any:
-    try:
-        return await call
-    except ray.exceptions.RayTaskError as error:
-        if isinstance(error.cause, Error):
-            raise error.cause from None
-        cause = f"{type(error.cause).__name__}: {one_line(error.cause)}"
-        raise ClusterError(f"host {rank} failed while {stage}: {cause}") from error
-    except ray.exceptions.RayError as error:
-        raise HostDied(f"host {rank} died while {stage}; its last words, if any, are in the log") from error

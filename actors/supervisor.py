@@ -4,16 +4,16 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
 
 import numpy as np
 
 from moe_cluster.actors.gang import Gang
 from moe_cluster.actors.gang_spec import GangSpec
-from moe_cluster.commissioning import HostDied, PathFailed, Verdicts
 from moe_cluster.errors import ClusterError, UnavailableError, one_line
-from moe_cluster.serving.replica import Geometry
-from moe_cluster.steps import Step
+from moe_cluster.planning.layout import ServiceLayout
+from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFailed
+from moe_cluster.wire import moe_pb2 as pb
+from moe_cluster.wire.steps import Step, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ _FIRST_TRIES = 3
 
 
 class Supervisor:
-    """A `Replica`."""
+    """Keeps one replica running. The front-end knows it as a `Replica`."""
 
     def __init__(self, spec: GangSpec, name: str) -> None:
         self.placements: dict[int, np.ndarray] = {}
@@ -31,14 +31,14 @@ class Supervisor:
         self._state, self._generation, self._last_error = "starting", 0, ""
         self._restarts = self._steps = 0
         self._gang: Gang | None = None
-        self._verdicts = Verdicts()
+        self._choices = PathChoices()
         self._failed, self._placing = asyncio.Event(), asyncio.Lock()
 
     @property
     def ready(self) -> bool:
         return self._state == "ready"
 
-    async def start(self) -> Geometry:
+    async def start(self) -> ServiceLayout:
         """Only a lost host is tried again: any other failure of a first gang is a mistake, to be seen at once."""
         tries = 0
         while True:
@@ -68,7 +68,7 @@ class Supervisor:
                     self._note(error, "could not start")
             await on_change()
 
-    def run(self, step: Step, arrays: Sequence[np.ndarray]) -> asyncio.Future[tuple[np.ndarray, np.ndarray]]:
+    def run(self, step: Step, arrays: Sequence[np.ndarray]) -> asyncio.Future[StepResult]:
         assert self._gang
         result = self._gang.run(step, arrays)
         result.add_done_callback(self._count)
@@ -87,20 +87,23 @@ class Supervisor:
         assert self._gang
         return await self._gang.trace(until)
 
-    def status(self) -> dict[str, Any]:
-        fields = {
-            "name": self._gang_name,
-            "state": self._state,
-            "generation": self._generation,
-            "last_error": self._last_error,
-            "restarts": self._restarts,
-            "steps": self._steps,
-        }
-        if self._gang is None:
-            return fields
-        vitals = self._gang.channel.vitals if self._gang.channel else {}
-        hosts = [host | vitals[host["rank"]]._asdict() if host["rank"] in vitals else host for host in self._gang.hosts]
-        return fields | self._gang.engine_status | self._verdicts.status() | {"hosts": hosts}
+    def status(self) -> pb.Replica:
+        status = pb.Replica(
+            name=self._gang_name,
+            state=self._state,
+            generation=self._generation,
+            last_error=self._last_error,
+            restarts=self._restarts,
+            steps=self._steps,
+            excluded=[f"{path}: {why}" for path, why in self._choices.excluded.items()],
+        )
+        for bucket, (path, reason) in self._choices.chosen.items():
+            status.paths.add(bucket=bucket, backend=path.backend, exchange=path.exchange, reason=reason)
+        if self._gang:
+            status.MergeFrom(self._gang.status)
+            for rank, vitals in self._gang.channel.vitals.items() if self._gang.channel else ():
+                status.hosts[rank].MergeFrom(pb.Host(**vitals._asdict()))
+        return status
 
     def stop(self) -> None:
         self._state = "stopped"
@@ -111,12 +114,12 @@ class Supervisor:
     def _gang_name(self) -> str:
         return f"{self._name}-generation{self._generation}"
 
-    async def _start_gang(self) -> Geometry:
+    async def _start_gang(self) -> ServiceLayout:
         while True:
             self._generation += 1
             self._gang = gang = Gang(self._spec, self._gang_name, self._fail)
             try:
-                geometry = await gang.start(self._verdicts, self.placements)
+                layout = await gang.start(self._choices, self.placements)
                 while behind := [n for n, wanted in self.placements.items() if gang.placements.get(n) is not wanted]:
                     await gang.place(behind[0], self.placements[behind[0]])
                 if gang.channel is None:
@@ -129,8 +132,8 @@ class Supervisor:
             else:
                 self._failed.clear()
                 self._state, self.placements = "ready", gang.placements
-                log.info("%s is ready, with kernel %s", self._gang_name, gang.engine_status["kernel"])
-                return geometry
+                log.info("%s is ready, with kernel %s", self._gang_name, gang.status.kernel)
+                return layout
 
     def _fail(self, gang: Gang | None, reason: str) -> None:
         """News of an earlier generation is ignored."""
@@ -146,5 +149,5 @@ class Supervisor:
         self._last_error = one_line(error)
         log.error("%s %s: %s", self._gang_name, what, self._last_error)
 
-    def _count(self, result: asyncio.Future[Any]) -> None:
+    def _count(self, result: asyncio.Future[StepResult]) -> None:
         self._steps += not (result.cancelled() or result.exception())

@@ -13,10 +13,10 @@ import numpy as np
 from benchmarks.balance_eplb import eplb
 from benchmarks.balance_routing import recorded_routing
 from benchmarks.timing import print_table
-from moe_cluster.layer.replicas import spread
-from moe_cluster.planning.balance import Demand, Prices, count_moves, holdings, plan_placement
-from moe_cluster.planning.placement import default_placement
+from moe_cluster.balancing.planner import Demand, Prices, count_moves, holdings, plan_placement
+from moe_cluster.layer.copies import spread
 from moe_cluster.planning.shares import device_load, imbalance
+from moe_cluster.planning.slots import default_placement
 
 EXPERTS, STEP_TOKENS = 32, 256
 

@@ -13,15 +13,15 @@ import ml_dtypes
 import numpy as np
 
 from benchmarks.balance_routing import recorded_routing
+from benchmarks.service.rig import service
 from benchmarks.timing import GRANITE, medians, print_table
 from moe_cluster import Client
-from moe_cluster.cli.child import child_service
-from moe_cluster.planning.placement import EMPTY
 from moe_cluster.planning.shares import imbalance
+from moe_cluster.planning.slots import EMPTY
 
 LAYERS, TOKENS, EXPERTS, TOP_K = 2, 512, 32, 8
-FLAGS = ["--hosts", "2", "--layers", f"0-{LAYERS - 1}", "--max-batch-tokens", str(TOKENS), "--no-dashboard"]
-FLAGS += ["--exchange", "all_to_all", "--rebalance-window", str(2 * TOKENS)]
+SETTINGS = {"hosts": 2, "layers": range(LAYERS), "max_batch_tokens": TOKENS, "exchange": "all_to_all"}
+SETTINGS["rebalance_window"] = 2 * TOKENS
 X = np.random.default_rng(0).normal(size=(TOKENS, 1024)).astype(ml_dtypes.bfloat16)
 
 
@@ -104,8 +104,8 @@ def main() -> None:
     }
     with ExitStack() as stack:
         plain, balanced = (
-            stack.enter_context(Client(stack.enter_context(child_service(GRANITE, [*FLAGS, "--spare-slots", spare]))))
-            for spare in "01"
+            stack.enter_context(Client(stack.enter_context(service(GRANITE, spare_slots=spare, **SETTINGS))))
+            for spare in (0, 1)
         )
         rows = [[name, *throughput(plain, balanced, routes)] for name, routes in routings.items()]
         print_table(["Routing", "Busiest over mean", "Tokens/s before", "After", "Ratio"], rows)

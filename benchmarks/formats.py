@@ -9,8 +9,8 @@ import torch
 
 import moe_cluster
 from benchmarks.layer.limits import Gauge
+from benchmarks.service.rig import service
 from benchmarks.timing import GRANITE, medians, print_table, prose
-from moe_cluster.cli.child import child_service
 from moe_cluster.integrations.transformers import from_pretrained, load_tokenizer
 
 FORMATS = {"bfloat16": None, "fp8": "fp8", "int8": "int8", "mxfp4": "mxfp4"}
@@ -34,9 +34,9 @@ def weight_formats() -> None:
     bandwidths: list[float] = []
     rivals = {name: functools.partial(forward, experts) for name, experts in loaded.items()}
     seconds = medians(rivals, 96, rounds=9, each_round=lambda: bandwidths.append(gauge.measure().bytes_per_second))
-    rows, plain = [], loaded["bfloat16"].engine.weight_bytes
+    rows, plain = [], loaded["bfloat16"].runtime.weights.bytes_per_device
     for name, experts in loaded.items():
-        size = experts.engine.weight_bytes
+        size = experts.runtime.weights.bytes_per_device
         share = size / LAYERS * CHOSEN / statistics.median(bandwidths) / seconds[name]
         speed = f"{1e3 * seconds[name]:.2f} ({seconds['bfloat16'] / seconds[name]:.2f}x)"
         rows.append([name, perplexity(experts), f"{size / 2**20:,.0f} ({size / plain:.3f})", speed, f"{share:.0%}"])
@@ -44,10 +44,10 @@ def weight_formats() -> None:
 
 
 def fp8_rows() -> None:
-    flags = ["--devices-per-host", "2", "--exchange", "all_to_all", "--max-batch-tokens", str(WINDOW), "--no-dashboard"]
+    settings = {"devices_per_host": 2, "exchange": "all_to_all", "max_batch_tokens": WINDOW}
     cells = []
-    for own, wires in (([], (False, True)), (["--fp8-dispatch"], (False,))):
-        with child_service(GRANITE, flags + own) as address:
+    for dispatch, wires in ((False, (False, True)), (True, (False,))):
+        with service(GRANITE, fp8_dispatch=dispatch, **settings) as address:
             for in_fp8 in wires:
                 with moe_cluster.Client(address, fp8=in_fp8) as client:
                     cells.append(perplexity(client))

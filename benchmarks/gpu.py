@@ -12,9 +12,10 @@ import torch
 from benchmarks.timing import medians, print_table
 from moe_cluster.arrays import to_numpy
 from moe_cluster.formats import Matrix
-from moe_cluster.kernels.contract import Expert, Routes
+from moe_cluster.kernels.contract import Routes
 from moe_cluster.kernels.select import select_kernel
 from moe_cluster.spec import ExpertSpec
+from moe_cluster.weights import Expert
 
 TOP_K = 8
 

@@ -15,8 +15,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from benchmarks.service.rig import service
 from benchmarks.timing import GRANITE, print_table, prose
-from moe_cluster.cli.child import child_service
 
 PROMPT_TOKENS, SHORT_PROMPT, NEW_TOKENS = 512, 4, 24
 _VLLM = Path(".venv-vllm")
@@ -124,7 +124,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.be:
         return be_engine(*options.be)
-    with child_service(GRANITE, ["--no-dashboard", "--max-batch-tokens", str(PROMPT_TOKENS)]) as address:
+    with service(GRANITE, max_batch_tokens=PROMPT_TOKENS) as address:
         rows = [row for engine in options.engines for row in compare(engine, address, options.rounds)]
     print_table(["Tokens a second", "Decode", f"Prefill of {PROMPT_TOKENS}"], rows)
 

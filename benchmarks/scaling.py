@@ -2,8 +2,8 @@
 
 from benchmarks.timing import print_table
 from benchmarks.tpu.models import MODELS
-from moe_cluster.capacity import Question, best_layout
 from moe_cluster.formats import WeightFormat
+from moe_cluster.planning.capacity import Question, best_layout
 from moe_cluster.planning.chips import CHIPS, Slice
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
 from moe_cluster.spec import ExpertSpec, Formats, LayerSpec, MeshShape, Routing
@@ -33,7 +33,7 @@ def scaling() -> None:
         for chip in CHIPS.values():
             layout = best_layout(question, next(slice for slice in chip.slices() if slice.chips == chips))
             step = layout.buckets[-1] if layout else None
-            rows[-1].append(f"{1e3 * step.estimated_seconds:.2f} ({step.bound})" if step else "does not fit")
+            rows[-1].append(f"{1e3 * step['estimated_seconds']:.2f} ({step['bound']})" if step else "does not fit")
     print_table(["Chips", *CHIPS], rows)
 
 

@@ -1,10 +1,10 @@
 """Serves Mixture-of-Experts layers. Importing this package imports neither JAX nor Ray."""
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 from moe_cluster.calls import Description, Experts, LayerInfo, Limits
-from moe_cluster.credentials import Tls
 from moe_cluster.errors import (
     CancelledError,
     CheckpointError,
@@ -18,14 +18,15 @@ from moe_cluster.errors import (
     ResourceExhaustedError,
     UnauthenticatedError,
     UnavailableError,
+    needs_extra,
 )
-from moe_cluster.extras import needs_extra
+from moe_cluster.transport.credentials import Tls
 
 if TYPE_CHECKING:
     from moe_cluster import integrations
-    from moe_cluster.async_client import AsyncClient
-    from moe_cluster.client import Client
-    from moe_cluster.local import load
+    from moe_cluster.client import AsyncClient, Client
+    from moe_cluster.runtime.local import load
+    from moe_cluster.service import Service, ServiceConfig, serve
 
 __all__ = [
     "AsyncClient",
@@ -44,14 +45,21 @@ __all__ = [
     "Limits",
     "PermissionDeniedError",
     "ResourceExhaustedError",
+    "Service",
+    "ServiceConfig",
     "Tls",
     "UnauthenticatedError",
     "UnavailableError",
     "integrations",
     "load",
+    "serve",
 ]
 
-_HOMES = {"AsyncClient": "async_client", "Client": "client", "load": "local"}
+__path__.append(os.path.join(__path__[0], "old_paths"))
+
+# These are imported when they are first named, since each needs packages that the others do not.
+_HOMES = {"AsyncClient": "client", "Client": "client", "load": "runtime.local"}
+_HOMES |= dict.fromkeys(("Service", "ServiceConfig", "serve"), "service")
 
 
 def __getattr__(name: str) -> Any:

@@ -12,6 +12,8 @@ from moe_cluster.arrays import FLOATS, to_numpy
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.spec import LayerSpec, Routing, Source
 
+RowLayout = list[tuple[int, np.dtype]]  # the width and dtype of each of a `Call`'s arrays
+
 _SOURCES: dict[tuple[str, ...], Source] = {
     ("x",): "router",
     ("x", "router_logits"): "logits",
@@ -128,10 +130,9 @@ class Call(NamedTuple):
         return len(self.arrays[0])
 
 
-def row_layout(info: LayerInfo, source: Source) -> list[tuple[int, np.dtype]]:
-    """The width and dtype of each of a `Call`'s arrays."""
+def row_layout(info: LayerInfo, source: Source) -> RowLayout:
     float32, top_k = np.dtype(np.float32), info.routing.top_k
-    routing: dict[Source, list[tuple[int, np.dtype]]] = {
+    routing: dict[Source, RowLayout] = {
         "router": [],
         "logits": [(info.num_experts, float32)],
         "topk": [(top_k, np.dtype(np.int32)), (top_k, float32)],

@@ -1,5 +1,8 @@
 """Everything that moe-cluster raises. `code` is the gRPC status that an error travels as."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class Error(Exception):
     """The base of every failure."""
@@ -95,3 +98,20 @@ def error_for(code: str, message: str) -> Error:
     error = Error(f"{code}: {message}")
     error.code = code
     return error
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Turns a missing optional dependency into advice."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        remedy = f"install moe-cluster with its `{extra}` extra, as in `pip install '.[{extra}]'`"
+        raise ConfigError(f"{error.name} is not installed; {remedy}") from error
+
+
+def require_private_names(owner: object, *names: str, library: str) -> None:
+    """Call it before patching a library. A patch whose target has been renamed would silently do nothing."""
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        where = getattr(owner, "__name__", type(owner).__name__)
+        raise ConfigError(f"{where} has no {missing[0]}, which moe-cluster relies on; install {library}")

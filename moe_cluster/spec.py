@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, get_args
 
 from moe_cluster.errors import ConfigError
@@ -17,6 +17,8 @@ Score = Literal["softmax", "sigmoid"]
 GroupScore = Literal["top2_sum", "max"]
 ActivationName = Literal["silu", "gelu", "gelu_tanh", "swigluoai"]
 GatesOn = Literal["output", "input"]
+Quantize = Literal["fp8", "int8", "mxfp4"]  # what float weights can be rounded to as they load
+LoadFormat = Literal["safetensors", "dummy"]
 
 SOURCES: tuple[Source, ...] = get_args(Source)
 
@@ -194,3 +196,32 @@ class MeshRoles:
     def tensor_axes(self, backend: Backend) -> tuple[str, ...]:
         """Splits each expert's width."""
         return self.attn_dp + self.expert + self.model if backend == "gmm_tp" else self.model
+
+
+@dataclass(frozen=True)
+class Choices:
+    """How to compute a layer. Only `fp8_dispatch` changes the answer beyond the compute dtype's rounding."""
+
+    backend: str = "auto"
+    exchange: str = "auto"
+    kernel: str = "auto"
+    cores: int | None = None  # this process's share, for the native CPU kernel; None: all that it may use
+    deterministic: bool = False  # a token's bits depend on neither its bucket nor what shares it
+    fp8_dispatch: bool = False  # rows reach other devices' experts rounded to FP8
+
+    def __post_init__(self) -> None:
+        if self.kernel not in ("auto", "pallas", "triton", "xla", "cpu") and not self.kernel.startswith("cpu:"):
+            known = "auto, pallas, triton, xla, cpu or cpu:INSTRUCTION_SET"
+            raise ConfigError(f"kernel must be {known}; got {self.kernel!r}")
+
+    def pinned(self, platform: str) -> Choices:
+        """Leaves nothing to `auto` that `deterministic` must fix, and refuses what it cannot hold for."""
+        if not self.deterministic:
+            return self
+        if self.backend == "fused_ep" or self.exchange == "all_to_all":
+            raise ConfigError("deterministic needs the gather exchange: an all-to-all sums in rounds that follow skew")
+        if self.kernel in ("pallas", "triton"):
+            raise ConfigError(f"deterministic needs the cpu or xla kernel: {self.kernel}'s tiles follow the bucket")
+        return replace(
+            self, exchange="gather", kernel="xla" if self.kernel == "auto" and platform != "cpu" else self.kernel
+        )

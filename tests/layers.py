@@ -7,10 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
+from moe_cluster.checkpoint.quantize import encode
 from moe_cluster.formats import MXFP4, WeightFormat
-from moe_cluster.kernels.tpu.tiles import Limits
+from moe_cluster.kernels.tpu.tiles import TileLimits
 from moe_cluster.layer import Choices, Expert, HostLayer, RouterWeights, make_mesh, make_plan
-from moe_cluster.quantize import encode
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
 
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
@@ -36,7 +36,7 @@ and_fused_ep = pytest.mark.parametrize(
     "path", [*PATHS.values(), pytest.param(PALLAS_PATHS["fused_ep"], marks=pytest.mark.slow)], ids=[*PATHS, "fused_ep"]
 )
 # Small enough that a few tokens need several blocks, tiles, waves and rounds.
-TINY = Limits(block_weights=1, tile_rows=16, wave_rows=1, buffer_rows=1)
+TINY = TileLimits(block_weights=1, tile_rows=16, wave_rows=1, buffer_rows=1)
 
 
 def layer_spec(**changes):

@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from moe_cluster import openmp
+from moe_cluster.kernels.cpu import openmp
 
 pytestmark = pytest.mark.skipif(not openmp.entry(), reason="this torch has no GNU OpenMP")
 

@@ -51,7 +51,7 @@ class Contest:
     def __init__(self, shape: str, gauge: Gauge) -> None:
         self._shape, self._gauge, self._blocks = shape, gauge, shapes.stock_blocks(shape)
         ours = moe_cluster.load(shapes.checkpoint(shape), range(len(self._blocks)))
-        self._info, self.kernel = ours.describe().layer(0), ours.engine.plan.kernel.name
+        self._info, self.kernel = ours.describe().layer(0), ours.runtime.sharding.plan.kernel.name
         top_k, default = self._info.routing.top_k, self._blocks[0].experts.config._experts_implementation
         self.vllm = Vllm(self._blocks, top_k) if VLLM_PYTHON.parents[1].joinpath(".kernels-ready").exists() else None
         self._layers: dict[str, Layer] = {

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from moe_cluster.layer.plan import usable_cores
+from moe_cluster.planning.layout import usable_cores
 
 _BYTES = 768 << 20  # far beyond any cache
 _WAYS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 2048)]

@@ -7,10 +7,9 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from benchmarks.service.rig import rows
+from benchmarks.service.rig import rows, service
 from benchmarks.timing import GRANITE, print_table
 from moe_cluster import AsyncClient
-from moe_cluster.cli.child import child_service
 
 CLIENTS, LAYERS, PASSES = 32, 24, 1
 
@@ -47,11 +46,15 @@ async def compare(addresses: dict[str, str]) -> None:
 
 
 def main() -> None:
-    flags = ["--no-dashboard", "--max-batch-tokens", "32"]
     with ExitStack() as stack:
-        ways = {"off": ["--no-batching"], "on": []}
+        ways = {"off": False, "on": True}
         asyncio.run(
-            compare({name: stack.enter_context(child_service(GRANITE, flags + own)) for name, own in ways.items()})
+            compare(
+                {
+                    name: stack.enter_context(service(GRANITE, max_batch_tokens=32, batching=own))
+                    for name, own in ways.items()
+                }
+            )
         )
 
 

@@ -12,8 +12,8 @@ import numpy as np
 
 from benchmarks.service.rig import rows
 from benchmarks.timing import print_table
-from moe_cluster.actors.channel import FrontEnd, HostEnd, Vitals
-from moe_cluster.steps import HostRole, ShardResult, Step
+from moe_cluster.serving.channel import FrontEnd, HostEnd, Vitals
+from moe_cluster.wire.steps import HostRole, ShardResult, Step
 
 HOSTS, DEVICES_PER_HOST, HIDDEN, SLOTS = (2, 4, 8, 16, 32, 64), 4, 64, 256
 _KEY = b"benchmark"
@@ -28,8 +28,8 @@ def be_hosts(hosts: int, pipe: Any) -> None:
     load = np.zeros(SLOTS, np.int32)
     with suppress(ConnectionError):
         for end in itertools.cycle(ends):
-            _, given = end.receive()
-            end.answer({shard: ShardResult(x, load) for shard, (x,) in given.items()}, Vitals(0, 0, 0, 0, 0))
+            *_, given = end.receive()
+            end.answer({shard: ShardResult(x, load, load[:0]) for shard, (x,) in given.items()}, Vitals(0, 0, 0, 0, 0))
 
 
 async def measure() -> dict[int, float]:
@@ -44,7 +44,7 @@ async def measure() -> dict[int, float]:
         for hosts, channel in channels.items():
             x, started = rows(hosts * DEVICES_PER_HOST, HIDDEN), time.process_time()
             for _ in range(50):
-                y, _ = await channel.run(Step(0, "router", len(x), len(x)), [x])
+                y, *_ = await channel.run(Step(0, "router", len(x)), [x])
             seconds[hosts].append((time.process_time() - started) / 50)
             if y.tobytes() != x.tobytes():
                 raise SystemExit(f"rows came back changed from {hosts} hosts")

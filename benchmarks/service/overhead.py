@@ -136,7 +136,7 @@ def idleness(address: str, seconds: float = 20) -> None:
 
 
 def main() -> None:
-    with tiny_service(HIDDEN, "--max-batch-tokens", "4096") as address, echo_server() as echo:
+    with tiny_service(HIDDEN, max_batch_tokens=4096) as address, echo_server() as echo:
         with ExitStack() as stack:
             actor = stack.enter_context(ray_actor(stack.enter_context(tiny_model(HIDDEN))))
             asyncio.run(one_token(address, echo, actor))

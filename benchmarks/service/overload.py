@@ -6,11 +6,10 @@ import os
 import numpy as np
 import psutil
 
-from benchmarks.service.rig import processes, resident_mib, rows, tiny_service
+from benchmarks.service.rig import processes, resident_mib, rows, service, tiny_service
 from benchmarks.timing import GRANITE, print_table
 from moe_cluster import AsyncClient, Client
-from moe_cluster.cli.child import child_service
-from moe_cluster.cli.loops import closed_loop, open_loop
+from moe_cluster.monitoring.loops import closed_loop, open_loop
 
 TOKENS, DEADLINE, SECONDS, STEPS = 64, 1.0, 10, 100_000
 
@@ -58,12 +57,12 @@ def main() -> None:
     # As on a pod, the host shares no core with the front-end or the clients.
     cores = sorted(os.sched_getaffinity(0))
     os.sched_setaffinity(0, cores[:1])
-    with child_service(GRANITE, ["--layers", "0", "--max-batch-tokens", "256", "--no-dashboard"]) as address:
+    with service(GRANITE, layers=[0], max_batch_tokens=256) as address:
         for process in (processes(address)[0], psutil.Process()):
             pin(process, cores[1:])
         asyncio.run(overload(address))
     pin(psutil.Process(), cores)
-    with tiny_service(256, "--no-batching", "--max-batch-tokens", "8") as address:
+    with tiny_service(256, batching=False, max_batch_tokens=8) as address:
         endurance(address)
 
 

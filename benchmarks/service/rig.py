@@ -5,13 +5,13 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 import psutil
 
-from moe_cluster import Client
-from moe_cluster.cli.child import child_service
+from moe_cluster import Client, serve
 
 TOP_K = 2
 
@@ -27,9 +27,16 @@ def tiny_model(hidden: int) -> Iterator[str]:
 
 
 @contextmanager
-def tiny_service(hidden: int, *flags: str) -> Iterator[str]:
-    with tiny_model(hidden) as model, child_service(model, ["--load-format", "dummy", "--no-dashboard", *flags]) as at:
-        yield at
+def service(model: str, **settings: Any) -> Iterator[str]:
+    """Yields its address."""
+    with serve(model, port=0, dashboard=False, **settings) as running:
+        yield running.address
+
+
+@contextmanager
+def tiny_service(hidden: int, **settings: Any) -> Iterator[str]:
+    with tiny_model(hidden) as model, service(model, load_format="dummy", **settings) as address:
+        yield address
 
 
 def rows(tokens: int, hidden: int) -> np.ndarray:

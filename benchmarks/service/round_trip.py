@@ -7,19 +7,19 @@ import ml_dtypes
 import numpy as np
 
 import moe_cluster
+from benchmarks.service.rig import service
 from benchmarks.timing import GRANITE, medians, print_table
-from moe_cluster.cli.child import child_service
 
 LAYERS = 6
-SERVICES = {"One host": "", "Two hosts": "--hosts 2", "Two, deterministic": "--hosts 2 --deterministic"}
+SERVICES = {"One host": {}, "Two hosts": {"hosts": 2}, "Two, deterministic": {"hosts": 2, "deterministic": True}}
 
 
 def main() -> None:
     with ExitStack() as stack:
         ways: dict[str, moe_cluster.Experts] = {"In process": moe_cluster.load(GRANITE, range(LAYERS))}
         for name, own in SERVICES.items():
-            flags = [*own.split(), "--layers", f"0-{LAYERS - 1}", "--max-batch-tokens", "128", "--no-dashboard"]
-            ways[name] = stack.enter_context(moe_cluster.Client(stack.enter_context(child_service(GRANITE, flags))))
+            address = stack.enter_context(service(GRANITE, layers=range(LAYERS), max_batch_tokens=128, **own))
+            ways[name] = stack.enter_context(moe_cluster.Client(address))
 
         def call(experts: moe_cluster.Experts, xs: np.ndarray, number: int) -> None:
             experts.forward(number % LAYERS, xs[number % len(xs)])

@@ -21,11 +21,11 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from benchmarks.tpu.models import MODELS, in_format
+from moe_cluster.checkpoint.quantize import TARGETS
 from moe_cluster.formats import WeightFormat
 from moe_cluster.kernels.contract import Routes
 from moe_cluster.layer import abstract_weights, make_mesh, make_plan
 from moe_cluster.layer.offline import absent_devices
-from moe_cluster.quantize import TARGETS
 from moe_cluster.spec import LayerSpec, MeshShape
 
 FORMATS = {"bfloat16": WeightFormat(), **TARGETS}

@@ -16,9 +16,9 @@ from benchmarks.tpu.matrix import PATHS, plan_for
 from benchmarks.tpu.models import MODELS
 from moe_cluster.formats import round_up
 from moe_cluster.layer import LayerWeights, Plan, abstract_weights
-from moe_cluster.layer.forward import step
+from moe_cluster.layer.forward import prefix_counts, step
 from moe_cluster.planning.buckets import token_multiple
-from moe_cluster.planning.placement import default_placement, slot_of_expert
+from moe_cluster.planning.slots import default_placement, slot_of_expert
 
 
 def stand_in_weights(plan: Plan) -> LayerWeights[jax.Array]:
@@ -40,7 +40,10 @@ def seconds_per_step(plan: Plan, tokens: int, steps: int = 50) -> float:
     x = jax.jit(
         lambda: jax.random.normal(jax.random.key(1), shape, plan.spec.dtype), out_shardings=plan.token_sharding
     )()
-    weights, layer = stand_in_weights(plan), jax.jit(lambda x, weights: step(x, weights, plan, None, jnp.int32(tokens)))
+    weights, layer = (
+        stand_in_weights(plan),
+        jax.jit(lambda x, weights: step(x, weights, plan, None, prefix_counts(tokens, tokens, plan))),
+    )
 
     def run() -> float:
         started = time.perf_counter()

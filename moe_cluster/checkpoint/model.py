@@ -3,22 +3,21 @@
 import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 from moe_cluster.calls import LayerInfo, router_fingerprint
 from moe_cluster.checkpoint.config import Config
 from moe_cluster.checkpoint.families import BUILT_IN
 from moe_cluster.checkpoint.family import find_family
 from moe_cluster.checkpoint.layout import Finder, StoredExpert, StoredLayer, first_expert_modules
+from moe_cluster.checkpoint.quantize import TARGETS
 from moe_cluster.checkpoint.readers import CheckpointReader, DummyReader
 from moe_cluster.checkpoint.scheme import Scheme, read_scheme
 from moe_cluster.checkpoint.store import open_store
 from moe_cluster.checkpoint.tensors import Tensors
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import WeightFormat
-from moe_cluster.layer import LayerReader
-from moe_cluster.quantize import TARGETS
-from moe_cluster.spec import ComputeDtype, ExpertSpec, Formats, LayerSpec, require_one_of
+from moe_cluster.spec import ComputeDtype, ExpertSpec, Formats, LayerSpec, LoadFormat, Quantize, require_one_of
+from moe_cluster.weights import LayerReader
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +33,8 @@ class ModelOptions:
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype or "float32", ComputeDtype)
-        require_one_of("quantize", self.quantize or "fp8", Literal["fp8", "int8", "mxfp4"])
-        require_one_of("load_format", self.load_format, Literal["safetensors", "dummy"])
+        require_one_of("quantize", self.quantize or "fp8", Quantize)
+        require_one_of("load_format", self.load_format, LoadFormat)
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ import numpy as np
 
 from moe_cluster.checkpoint.layout import StoredExpert, StoredLayer
 from moe_cluster.checkpoint.matrices import StoredMatrix
+from moe_cluster.checkpoint.quantize import encode
 from moe_cluster.checkpoint.tensors import Tensor, Tensors
 from moe_cluster.formats import Matrix, WeightFormat
-from moe_cluster.layer import Expert, RouterWeights
-from moe_cluster.quantize import encode
 from moe_cluster.spec import ExpertSpec, LayerSpec
+from moe_cluster.weights import Expert, RouterWeights
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The `moe-cluster` command: the only code that reads flags, files of settings and the environment."""
+"""The `moe-cluster` command. It turns flags into typed settings, calls the other packages, and prints."""

@@ -2,23 +2,19 @@
 
 import argparse
 import asyncio
-import itertools
 import json
 import math
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from moe_cluster.async_client import AsyncClient
 from moe_cluster.cli.connect import add_client_flags, client_options
 from moe_cluster.cli.flags import layer_list, seconds, whole_number
-from moe_cluster.cli.loops import PERCENTILES, closed_loop, open_loop
-from moe_cluster.cli.workload import make_requests
-from moe_cluster.errors import ConfigError, UnavailableError
-from moe_cluster.extras import needs_extra
+from moe_cluster.client import AsyncClient
+from moe_cluster.errors import ConfigError, UnavailableError, needs_extra
+from moe_cluster.monitoring.bench import BenchConfig, BenchReport, BenchRun, measure
+from moe_cluster.monitoring.loops import PERCENTILES
 
 _CLIENTS = (1, 8, 32)
-_WARM_UP_SHARE = 0.1
 _ROW = "{:>14}  {:>10}  {:>10}  {:>8}  {:>8}  {:>8}  {:>8}  {:>8}  {}"
 
 
@@ -53,47 +49,26 @@ def run(options: argparse.Namespace) -> None:
         save_plot(report, _title(report), options.plot)
 
 
-async def _measure(options: argparse.Namespace) -> dict[str, Any]:
-    def show(line: str) -> None:
-        if not options.json:
-            print(line, flush=True)
-
-    # A retry would hide a failure as a slow answer, and add load that nobody asked for.
-    settings: dict[str, Any] = client_options(options) | {"timeout": options.timeout, "retries": False}
-    async with AsyncClient(options.address, **settings) as client:
-        served = await client.describe()
-        layers = [served.layer(number) for number in options.layers] if options.layers else served.layers
-        requests = itertools.cycle(make_requests(layers, options.tokens, options.skew, options.seed))
-
-        async def send() -> None:
-            await client.forward(**next(requests))
-
-        await send()  # a request that can never work is an error, with its reason
-        report = {"version": 1, "model": served.model, "layers": [info.layer for info in layers], "runs": []}
-        report |= {"tokens": options.tokens, "skew": options.skew, "seed": options.seed}
-        show(_title(report))
+async def _measure(options: argparse.Namespace) -> BenchReport:
+    def show(report: BenchReport) -> None:
         columns = (f"{name} ms" for name in (*PERCENTILES, "late"))
-        show(_ROW.format("load", "requests/s", "tokens/s", *columns, "failed"))
-        runs: list[dict[str, Any]] = []
-        for clients in options.clients or (() if options.rate else _CLIENTS):
-            await closed_loop(send, clients, options.seconds * _WARM_UP_SHARE)
-            samples = await closed_loop(send, clients, options.seconds)
-            runs.append({"loop": "closed", "clients": clients} | samples.summary(options.tokens))
-            show(_row(runs[-1]))
-        for rate in options.rate or ():
-            await open_loop(send, rate, options.seconds * _WARM_UP_SHARE, options.seed)
-            samples = await open_loop(send, rate, options.seconds, options.seed)
-            runs.append({"loop": "open", "rate": rate} | samples.summary(options.tokens))
-            show(_row(runs[-1]))
-    return report | {"runs": runs}
+        heading = [_title(report), _ROW.format("load", "requests/s", "tokens/s", *columns, "failed")]
+        if not options.json:
+            print(*([_row(report["runs"][-1])] if report["runs"] else heading), sep="\n", flush=True)
+
+    loops = options.clients or (() if options.rate else _CLIENTS), options.rate or ()
+    config = BenchConfig(*loops, options.tokens, options.skew, options.layers, options.seconds, options.seed)
+    # These options turn retries off. A retry would hide a failure as a slow answer, and add load.
+    async with AsyncClient(options.address, timeout=options.timeout, **client_options(options)) as client:
+        return await measure(client, config, show)
 
 
-def _title(report: dict[str, Any]) -> str:
+def _title(report: BenchReport) -> str:
     routing = "its own routing" if report["skew"] is None else f"skew {report['skew']:g}"
     return f"{report['model']}: {report['tokens']}-token requests, {routing}"
 
 
-def _row(run: dict[str, Any]) -> str:
+def _row(run: BenchRun) -> str:
     def milliseconds(figures: dict[str, float] | None, name: str) -> str:
         return f"{figures[name] * 1000:,.2f}" if figures else "-"
 

@@ -1,10 +1,15 @@
-"""How a command proves itself to a service, and where tokens come from."""
+"""How a command proves itself to a service."""
 
 import argparse
-import os
-from typing import Any
+from typing import TypedDict
 
-from moe_cluster.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, Tls, parse_tokens, read_tokens
+from moe_cluster.transport.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, Tls, tokens_from
+
+
+class ClientOptions(TypedDict):
+    token: str | None
+    tls: Tls | None
+    retries: bool
 
 
 def add_client_flags(parser: argparse.ArgumentParser) -> None:
@@ -17,15 +22,8 @@ def add_client_flags(parser: argparse.ArgumentParser) -> None:
     add("--tls-server-name", metavar="NAME", help="in the service's certificate, if not the address's own")
 
 
-def client_options(options: argparse.Namespace) -> dict[str, Any]:
+def client_options(options: argparse.Namespace) -> ClientOptions:
     """Keywords for either client. Someone is waiting at a terminal, so an absent service is reported at once."""
     tokens = tokens_from(options.token_file, ADMIN_TOKEN_VARIABLE) or tokens_from(None, TOKEN_VARIABLE)
     tls = Tls(options.tls_ca, options.tls_cert, options.tls_key, options.tls_server_name)
     return {"token": next(iter(tokens), None), "tls": tls if options.tls or tls != Tls() else None, "retries": False}
-
-
-def tokens_from(file: str | None, variable: str) -> tuple[str, ...]:
-    """A variable that is set but empty is an error: it is most likely a secret that failed to arrive."""
-    if file is not None:
-        return read_tokens(file)
-    return parse_tokens(os.environ[variable], variable) if variable in os.environ else ()

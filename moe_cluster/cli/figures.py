@@ -1,12 +1,14 @@
 """The figures that `status` and its live view share, as text. One that is unknown reads "-", never 0."""
 
-from typing import Any
+from typing import Final
 
 import numpy as np
 
-from moe_cluster.serving.windows import growth, quantile
+from moe_cluster.monitoring.windows import growth, quantile
+from moe_cluster.wire.moe_pb2_dicts import HistogramDict, HostDict, TrafficDict
 
 UNKNOWN = "-"
+_HISTOGRAMS: Final = ("queue_seconds", "step_seconds", "total_seconds")
 
 
 def over_mean(load: np.ndarray) -> str:
@@ -17,26 +19,26 @@ def milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:,.2f} ms"
 
 
-def host_step_time(host: dict[str, Any], earlier: dict[str, Any] | None) -> str:
+def host_step_time(host: HostDict, earlier: HostDict | None) -> str:
     before = [earlier["steps"], earlier["step_seconds"]] if earlier else None
     steps, seconds = growth([host["steps"], host["step_seconds"]], before)
     return milliseconds(seconds / steps) if steps else UNKNOWN
 
 
-def host_memory(host: dict[str, Any]) -> str:
+def host_memory(host: HostDict) -> str:
     if not host["memory_used"]:
         return UNKNOWN
     return " of ".join(f"{size / 2**30:,.1f}" for size in (host["memory_used"], host["memory_limit"]) if size) + " GiB"
 
 
-def latency_lines(traffic: dict[str, Any], earlier: dict[str, Any] | None) -> list[str]:
+def latency_lines(traffic: TrafficDict, earlier: TrafficDict | None) -> list[str]:
     return [
-        f"{name + ':':6} {_latency(traffic[f'{name}_seconds'], earlier and earlier[f'{name}_seconds'])}"
-        for name in ("queue", "step", "total")
+        f"{key.removesuffix('_seconds') + ':':6} {_latency(traffic[key], earlier[key] if earlier else None)}"
+        for key in _HISTOGRAMS
     ]
 
 
-def _latency(histogram: dict[str, Any], earlier: dict[str, Any] | None) -> str:
+def _latency(histogram: HistogramDict, earlier: HistogramDict | None) -> str:
     grown = growth([histogram["sum"], *histogram["counts"]], [earlier["sum"], *earlier["counts"]] if earlier else None)
     total, counts, bounds = grown[0], grown[1:], histogram["bounds"]
     if not counts.any():

@@ -1,25 +1,20 @@
-"""Flags that several commands share, and the types of their values."""
+"""Makes flags out of a service's settings, and out of the parsers of values."""
 
 import argparse
-import math
-import re
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Callable, Iterable
+from typing import TypeVar
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.quantize import TARGETS
-from moe_cluster.spec import Backend, ComputeDtype, Exchange, MeshShape
+from moe_cluster.service import values
+from moe_cluster.service.config import DEFAULTS, FLAGS
 
-if TYPE_CHECKING:
-    from moe_cluster.checkpoint import ModelOptions
-
-_MOST_LAYERS = 10_000
+T = TypeVar("T")
 
 
-def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
+def parsed_by(parse: Callable[[str], T]) -> Callable[[str], T]:
     """argparse hides the message of any error but its own."""
 
-    def convert(text: str) -> Any:
+    def convert(text: str) -> T:
         try:
             return parse(text)
         except ConfigError as error:
@@ -28,49 +23,23 @@ def parsed_by(parse: Callable[[str], Any]) -> Callable[[str], Any]:
     return convert
 
 
-def whole_number(least: int, most: float = math.inf) -> Callable[[str], int]:
-    def convert(text: str) -> int:
-        if not text.strip().isdecimal() or not least <= int(text) <= most:
-            bounds = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-            raise argparse.ArgumentTypeError(f"expected a whole number {bounds}, got {text!r}")
-        return int(text)
-
-    return convert
+def whole_number(least: int, most: float = float("inf")) -> Callable[[str], int]:
+    return parsed_by(values.whole_number(least, most))
 
 
-def seconds(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+", text.strip()) or float(text) <= 0:
-        raise argparse.ArgumentTypeError(f"expected a number of seconds above 0, got {text!r}")
-    return float(text)
+seconds, layer_list = parsed_by(values.seconds), parsed_by(values.layer_list)
 
 
-def layer_list(text: str) -> tuple[int, ...]:
-    layers: list[int] = []
-    for item in text.split(","):
-        match = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", item)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MOST_LAYERS:
-            raise argparse.ArgumentTypeError(f"expected layers and ranges such as 0-3,7, got {item.strip()!r}")
-        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return tuple(layers)
-
-
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("model").add_argument
-    add("--revision", help="a branch, tag or commit on Hugging Face; a token comes from HF_TOKEN")
-    add("--layers", type=layer_list, metavar="0-3,7", help="default: every MoE layer")
-    add("--dtype", choices=get_args(ComputeDtype), help="to compute in; default: the checkpoint's")
-    add("--quantize", choices=TARGETS, help="round float experts to this while loading")
-
-
-def add_layout_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("layout").add_argument
-    add("--mesh", type=parsed_by(MeshShape.parse), metavar="AXIS=N,...", help="over data, attn_dp, expert and model")
-    add("--backend", choices=("auto", *get_args(Backend)), default="auto")
-    add("--exchange", choices=("auto", *get_args(Exchange)), default="auto")
-    add("--max-batch-tokens", type=whole_number(1), default=2048, metavar="N", help="in one step (%(default)s)")
-
-
-def model_options(options: argparse.Namespace, load_format: str) -> "ModelOptions":
-    from moe_cluster.checkpoint import ModelOptions
-
-    return ModelOptions(options.layers, options.dtype, options.quantize, load_format, options.revision)
+def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], defaults: bool = True) -> None:
+    """Adds a flag for each of these fields of `ServiceConfig`. Without `defaults`, one that is left out reads None."""
+    flags = {name: FLAGS[name] for name in names}
+    groups = {title: parser.add_argument_group(title) for title in dict.fromkeys(f.group for f in flags.values())}
+    for name, flag in flags.items():
+        add, usual, spelling = groups[flag.group].add_argument, DEFAULTS[name], "--" + name.replace("_", "-")
+        default = usual if defaults else None
+        if isinstance(usual, bool):
+            action = argparse.BooleanOptionalAction if usual else "store_true"
+            add(spelling, action=action, default=default, help=flag.help)
+        else:
+            help = flag.help if usual is None else f"{flag.help} ({usual})".strip()
+            add(spelling, type=parsed_by(flag.parse), default=default, metavar=flag.metavar, help=help)

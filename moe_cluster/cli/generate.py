@@ -4,15 +4,14 @@ import argparse
 import os
 import sys
 import time
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
-from moe_cluster.cli.child import child_service
 from moe_cluster.cli.connect import add_client_flags, client_options
 from moe_cluster.cli.flags import whole_number
 from moe_cluster.client import Client
-from moe_cluster.errors import ConfigError
-from moe_cluster.extras import needs_extra
+from moe_cluster.errors import ConfigError, needs_extra
+from moe_cluster.service import ServiceConfig, serve
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,9 +34,10 @@ def run(options: argparse.Namespace) -> None:
         from moe_cluster.integrations.transformers import from_pretrained, load_tokenizer
 
     access = client_options(options)
-    flags = ["--hosts", str(options.hosts or 2), "--exchange", "all_to_all", "--max-batch-tokens", "128"]
-    service = nullcontext(options.address) if options.address else child_service(options.model, flags)
-    with service as address, Client(address, **access) as client:
+    config = ServiceConfig(options.model, hosts=options.hosts or 2, exchange="all_to_all", max_batch_tokens=128, port=0)
+    with ExitStack() as stack:
+        address = options.address or stack.enter_context(serve(config)).address
+        client = stack.enter_context(Client(address, **access))
         client.describe()
         client.retries = True  # now that the address is known to be right
         model = from_pretrained(options.model, client)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from moe_cluster.cli.figures import over_mean
-from moe_cluster.serving.windows import RecentLoad
+from moe_cluster.monitoring.windows import RecentLoad
 
 # A cell's level is the number of these that its load over the layer's mean exceeds; level 0 is no load at all.
 _RATIOS = (0, 0.5, 0.8, 1.25, 2, 4, 8)

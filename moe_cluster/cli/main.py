@@ -1,14 +1,13 @@
 """Parses the command line, runs a command, and turns our errors into one line."""
 
 import argparse
-import logging
 import os
 import sys
 from importlib.metadata import version
 
 from moe_cluster.cli import bench, generate, plan, profile, rebalance, serve, status
-from moe_cluster.cli.settings import with_config_file
 from moe_cluster.errors import Error
+from moe_cluster.monitoring.logs import start_logging
 
 COMMANDS = {
     "serve": serve,
@@ -21,7 +20,7 @@ COMMANDS = {
 }
 
 
-def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser("moe-cluster", description="Serves Mixture-of-Experts layers over gRPC.")
     parser.add_argument("--version", action="version", version=version("moe-cluster"))
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -29,24 +28,15 @@ def make_parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentP
         module.add_arguments(
             commands.add_parser(name, help=module.__doc__, description=module.__doc__, allow_abbrev=False)
         )
-    return parser, commands.choices
+    return parser
 
 
 def parse(arguments: list[str]) -> argparse.Namespace:
-    parser, commands = make_parser()
-    options = parser.parse_args(arguments)
-    if getattr(options, "config", None):
-        options = with_config_file(commands[options.command], arguments[1:], options)
-    return options
+    return make_parser().parse_args(arguments)
 
 
 def main() -> None:
-    handler = logging.StreamHandler()
-    handler.setFormatter(logging.Formatter("%(message)s"))
-    logging.getLogger("moe_cluster").addHandler(handler)
-    logging.getLogger("moe_cluster").setLevel(logging.INFO)
-    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its C++ core repeats, less clearly, what we report
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    start_logging()
     try:
         options = parse(sys.argv[1:])
         COMMANDS[options.command].run(options)

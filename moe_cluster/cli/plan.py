@@ -3,12 +3,10 @@
 import argparse
 import json
 import os
-from typing import Any
 
-from moe_cluster import capacity
-from moe_cluster.cli.balancing import add_spare_slots_flag
-from moe_cluster.cli.flags import add_layout_flags, add_model_flags, model_options, parsed_by, whole_number
-from moe_cluster.extras import needs_extra
+from moe_cluster.cli.flags import add_settings, parsed_by, whole_number
+from moe_cluster.errors import needs_extra
+from moe_cluster.planning import capacity
 from moe_cluster.planning.chips import Slice
 from moe_cluster.spec import MeshShape
 
@@ -21,40 +19,42 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--network-gbps", type=whole_number(1), default=100, metavar="N", help="of the front-end (%(default)s)")
     add("--compile", action="store_true", help="run the TPU compiler on one layer, and report its figures")
     add("--json", action="store_true", help="for programs")
-    add_spare_slots_flag(parser)
-    add_model_flags(parser)
-    add_layout_flags(parser)
+    add_settings(parser, ("revision", "layers", "dtype", "quantize"))
+    add_settings(parser, ("mesh", "backend", "exchange", "max_batch_tokens", "spare_slots"))
 
 
 def run(options: argparse.Namespace) -> None:
     os.environ["JAX_PLATFORMS"] = "cpu"  # a TPU that is here may be serving
     with needs_extra("local"):
-        from moe_cluster.checkpoint import open_model
+        from moe_cluster.checkpoint import ModelOptions, open_model
 
-    model = open_model(options.model, model_options(options, "dummy"))
+    model = open_model(
+        options.model, ModelOptions(options.layers, options.dtype, options.quantize, "dummy", options.revision)
+    )
     tokens = options.tokens or options.max_batch_tokens
     question = capacity.Question(
         list(model.specs.values()), tokens, options.backend, options.exchange, options.network_gbps, options.spare_slots
     )
     mesh = options.mesh or MeshShape.default(options.tpu.devices, model.first_spec.num_experts)
     layout = capacity.lay_out(question, options.tpu, mesh)
-    report = {"model": model.name, **capacity.report(question, layout)}
+    report = capacity.report(model.name, question, layout)
     if options.compile:
-        report |= _compile(layout, options.spare_slots)
+        report["temp_bytes"] = _compile(layout, options.spare_slots)
     print(json.dumps(report) if options.json else "\n".join(render(report)))
 
 
-def _compile(layout: capacity.Layout, spare_slots: int) -> dict[str, int]:
-    from moe_cluster.layer import Choices, make_mesh, make_plan
+def _compile(layout: capacity.Layout, spare_slots: int) -> int:
+    from moe_cluster.layer import make_mesh, make_plan
     from moe_cluster.layer.offline import absent_devices, compile_layer
+    from moe_cluster.spec import Choices
 
     deployment, step = layout.deployment, layout.buckets[-1]
     mesh = make_mesh(deployment.mesh, absent_devices(deployment.slice.chip.name, deployment.slice.topology))
-    plan = make_plan(deployment.spec, mesh, Choices(step.backend, step.exchange), spare_slots=spare_slots)
-    return {"temp_bytes": compile_layer(plan, step.tokens).temp_bytes}
+    plan = make_plan(deployment.spec, mesh, Choices(step["backend"], step["exchange"]), spare_slots=spare_slots)
+    return compile_layer(plan, step["tokens"]).temp_bytes
 
 
-def render(report: dict[str, Any]) -> list[str]:
+def render(report: capacity.PlanReport) -> list[str]:
     room = f"{report['weight_bytes'] / 2**30:,.2f} GiB of weights on a device of {report['hbm_bytes'] / 2**30:.0f} GiB"
     chip = report["tpu"].partition(":")[0]
     lines = [

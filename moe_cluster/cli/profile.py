@@ -7,13 +7,13 @@ import time
 import zipfile
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
 
 from moe_cluster.cli.connect import add_client_flags, client_options
 from moe_cluster.cli.flags import whole_number
-from moe_cluster.cli.stages import OTHER, STAGES, Operation, operations
 from moe_cluster.client import Client
 from moe_cluster.errors import ConfigError, DeadlineExceededError
+from moe_cluster.monitoring.traces import OTHER, STAGES, Operation, operations, timeline
+from moe_cluster.wire.moe_pb2_dicts import ProfileReplyDict, TraceDict
 
 _COLLECTING_SECONDS = 120  # for the hosts to write their traces and send them
 _COLLECTIVES = "collectives"
@@ -41,7 +41,7 @@ def run(options: argparse.Namespace) -> None:
     print(f"Open {folder / 'stages.json'} in Perfetto, or {folder} in XProf.")
 
 
-def _capture(options: argparse.Namespace) -> dict[str, Any]:
+def _capture(options: argparse.Namespace) -> ProfileReplyDict:
     with Client(options.address, **client_options(options)) as client:
         reply = client.profile(options.steps, max_seconds=options.wait, timeout=options.wait + _COLLECTING_SECONDS)
     if not reply["steps"]:
@@ -49,14 +49,14 @@ def _capture(options: argparse.Namespace) -> dict[str, Any]:
     return reply
 
 
-def _save(traces: list[dict[str, Any]], folder: Path) -> dict[str, list[Operation]]:
+def _save(traces: list[TraceDict], folder: Path) -> dict[str, list[Operation]]:
     hosts = {}
     for trace in traces:
         name = "replica{replica}-rank{rank}".format(**trace)
         with zipfile.ZipFile(io.BytesIO(trace["zip"])) as archive:
             archive.extractall(folder / name)
         hosts[name] = [op for file in (folder / name).rglob("*.xplane.pb") for op in operations(file.read_bytes())]
-    (folder / "stages.json").write_text(json.dumps({"traceEvents": _timeline(hosts)}))
+    (folder / "stages.json").write_text(json.dumps({"traceEvents": timeline(hosts)}))
     return hosts
 
 
@@ -70,16 +70,3 @@ def table(hosts: dict[str, list[Operation]]) -> list[str]:
     rows = [["host", *columns]]
     rows += [[name, *(f"{host[c]:,.2f}" if c in host else "-" for c in columns)] for name, host in spent.items()]
     return [f"{name:17}" + "".join(f"{cell:>14}" for cell in cells) for name, *cells in rows]
-
-
-def _timeline(hosts: dict[str, list[Operation]]) -> list[dict[str, Any]]:
-    """In the Trace Event format. Each host's clock starts at its own first operation."""
-    events: list[dict[str, Any]] = []
-    for pid, (name, ran) in enumerate(hosts.items(), 1):
-        events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}})
-        threads: dict[str, int] = {}
-        first = min((op.start for op in ran), default=0)
-        for op in ran:
-            place = {"pid": pid, "tid": threads.setdefault(op.thread, len(threads) + 1), "ts": op.start - first}
-            events.append({"ph": "X", "name": op.stage, "dur": op.duration, "args": {"operation": op.name}} | place)
-    return events

@@ -3,14 +3,14 @@
 import argparse
 import json
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from moe_cluster.balancing.placement_file import Placements
 from moe_cluster.cli.connect import add_client_flags, client_options
 from moe_cluster.client import Client
 from moe_cluster.errors import ConfigError
-from moe_cluster.planning.placement_file import Placements
+from moe_cluster.wire.moe_pb2_dicts import RebalanceReplyDict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,7 +35,7 @@ def run(options: argparse.Namespace) -> None:
         Placements.of(model, reply["mesh"], tables).write(options.save.expanduser())
 
 
-def render(reply: dict[str, Any], dry_run: bool) -> list[str]:
+def render(reply: RebalanceReplyDict, dry_run: bool) -> list[str]:
     lines = ["layer  recent pairs  busiest device over the mean  moves (expert>device)"]
     for plan in reply["layers"]:
         gain = "{imbalance_before:.2f} to {imbalance_after:.2f}".format(**plan) if plan["pairs"] else "-"

@@ -2,7 +2,6 @@
 
 import argparse
 import json
-from typing import Any
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from moe_cluster.cli.figures import host_memory, host_step_time, latency_lines, 
 from moe_cluster.cli.flags import seconds
 from moe_cluster.cli.watch import watch
 from moe_cluster.client import Client
+from moe_cluster.wire.moe_pb2_dicts import ReplicaDict, StatusReplyDict, TrafficDict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def run(options: argparse.Namespace) -> None:
     print(json.dumps(status) if options.json else "\n".join(render(status)))
 
 
-def render(status: dict[str, Any]) -> list[str]:
+def render(status: StatusReplyDict) -> list[str]:
     lines = [status["model"] + (" (draining)" if status["draining"] else "")]
     for number, replica in enumerate(status["replicas"]):
         summary = "{state}, generation {generation}, {restarts:,} restarts, {steps:,} steps".format(**replica)
@@ -39,12 +39,12 @@ def render(status: dict[str, Any]) -> list[str]:
         lines.append(f"Ray dashboard: {status['dashboard']}")
     lines += [*_traffic(status["traffic"]), "", "layer         pairs  busiest expert  busiest device  (over the mean)"]
     for layer in status["layers"]:
-        ratios = (over_mean(np.array(layer[load])) for load in ("expert_load", "device_load"))
+        ratios = (over_mean(np.array(load)) for load in (layer["expert_load"], layer["device_load"]))
         lines.append("{:5}  {:12,}  {:>14}  {:>14}".format(layer["layer"], sum(layer["expert_load"]), *ratios))
     return lines
 
 
-def _traffic(traffic: dict[str, Any]) -> list[str]:
+def _traffic(traffic: TrafficDict) -> list[str]:
     lines = [
         "{requests:,} requests, {tokens:,} tokens and {padding_tokens:,} of padding in {steps:,} steps",
         "waiting: {queued_tokens:,} tokens, {queued_bytes:,} bytes; steps run again: {rerun_steps:,}",
@@ -55,7 +55,7 @@ def _traffic(traffic: dict[str, Any]) -> list[str]:
     return lines + latency_lines(traffic, None)
 
 
-def _replica(replica: dict[str, Any]) -> list[str]:
+def _replica(replica: ReplicaDict) -> list[str]:
     lines = [f"  in Ray: {replica['name']}"] if replica["name"] else []
     if replica["last_error"]:
         lines.append(f"  last failure: {replica['last_error']}")

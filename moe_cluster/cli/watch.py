@@ -8,12 +8,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, NoReturn
+from typing import Final, NamedTuple, NoReturn
 
 from moe_cluster.cli.figures import UNKNOWN, host_memory, host_step_time, latency_lines
 from moe_cluster.cli.heat_map import heat_map
 from moe_cluster.errors import DeadlineExceededError, UnavailableError
-from moe_cluster.serving.windows import growth, recent_loads
+from moe_cluster.monitoring.windows import growth, recent_loads
+from moe_cluster.wire.moe_pb2_dicts import HostDict, ReplicaDict, StatusReplyDict
 
 _WINDOW_INTERVALS = 10
 _MOST_HOSTS_SHOWN = 4  # of each replica
@@ -21,10 +22,10 @@ _MOST_HOSTS_SHOWN = 4  # of each replica
 
 class Reading(NamedTuple):
     time: float
-    status: dict[str, Any]
+    status: StatusReplyDict
 
 
-def watch(status: Callable[[], dict[str, Any]], interval: float) -> NoReturn:
+def watch(status: Callable[[], StatusReplyDict], interval: float) -> NoReturn:
     """A service that cannot be reached is an error at first. Later it is shown as such, and asked again."""
     readings = deque([Reading(time.monotonic(), status())], maxlen=_WINDOW_INTERVALS + 1)
     colour, trouble = sys.stdout.isatty() and not os.environ.get("NO_COLOR"), ""
@@ -46,7 +47,7 @@ def frame(now: Reading, earlier: Reading | None, size: os.terminal_size, colour:
     span = f"the last {now.time - earlier.time:.0f} s" if earlier else "since it started"
     lines = [f"{status['model']}{' (draining)' if status['draining'] else ''}: {span}", *_traffic(now, earlier)]
     lines += latency_lines(status["traffic"], before["traffic"] if before else None)
-    hosts_before = {_identity(h): h for replica in (before or {}).get("replicas", ()) for h in replica["hosts"]}
+    hosts_before = {_identity(h): h for replica in (before["replicas"] if before else ()) for h in replica["hosts"]}
     for number, replica in enumerate(status["replicas"]):
         lines += _replica(number, replica, hosts_before)
     if loads := list(recent_loads(status, before)):
@@ -56,7 +57,7 @@ def frame(now: Reading, earlier: Reading | None, size: os.terminal_size, colour:
 
 def _traffic(now: Reading, earlier: Reading | None) -> list[str]:
     traffic, before = now.status["traffic"], earlier.status["traffic"] if earlier else None
-    fields = ("requests", "tokens", "padding_tokens", "steps")
+    fields: Final = ("requests", "tokens", "padding_tokens", "steps")
     counted = [before[field] for field in fields] if before else None
     requests, tokens, padding, steps = growth([traffic[field] for field in fields], counted)
     seconds, per = (now.time - earlier.time, "/s") if earlier else (1, "")
@@ -74,13 +75,14 @@ def _traffic(now: Reading, earlier: Reading | None) -> list[str]:
     ]
 
 
-def _replica(number: int, replica: dict[str, Any], hosts_before: dict[Any, Any]) -> list[str]:
+def _replica(number: int, replica: ReplicaDict, hosts_before: dict[tuple[str, int], HostDict]) -> list[str]:
     lines = ["replica {}: {state}, generation {generation}, {restarts:,} restarts".format(number, **replica)]
     if replica["state"] != "ready":
         return lines + ([f"  last failure: {replica['last_error']}"] if replica["last_error"] else [])
 
-    def seconds(host: dict[str, Any]) -> float:
-        return host["step_seconds"] - hosts_before.get(_identity(host), {}).get("step_seconds", 0)
+    def seconds(host: HostDict) -> float:
+        before = hosts_before.get(_identity(host))
+        return host["step_seconds"] - (before["step_seconds"] if before else 0)
 
     hosts = replica["hosts"]
     if len(hosts) > _MOST_HOSTS_SHOWN:  # a host that starts its steps late spends the least time in them
@@ -93,7 +95,7 @@ def _replica(number: int, replica: dict[str, Any], hosts_before: dict[Any, Any])
     return lines
 
 
-def _identity(host: dict[str, Any]) -> tuple[str, int]:
+def _identity(host: HostDict) -> tuple[str, int]:
     return host["node"], host["pid"]
 
 

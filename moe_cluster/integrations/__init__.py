@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from moe_cluster.extras import needs_extra
+from moe_cluster.errors import needs_extra
 
 
 def __getattr__(name: str) -> Any:

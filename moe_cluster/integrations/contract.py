@@ -10,9 +10,10 @@ from typing import Any
 
 from moe_cluster.calls import Description, Experts
 from moe_cluster.client import Client
+from moe_cluster.client.servers import LOOPBACK
 from moe_cluster.errors import ConfigError, DeadlineExceededError
-from moe_cluster.openmp import asleep
-from moe_cluster.wire.servers import LOOPBACK
+from moe_cluster.kernels.cpu.openmp import asleep
+from moe_cluster.transport.credentials import Tls
 
 _FIRST_CALL_SECONDS = 3.0
 # An error in a forward pass ends an engine, so a restart of the service is waited out: for less than the 300 s
@@ -20,13 +21,13 @@ _FIRST_CALL_SECONDS = 3.0
 _PATIENCE_SECONDS = 240.0
 
 
-def connect(experts: Experts | str, **access: Any) -> Experts:
-    """A mistaken address is reported in seconds. `access` is a `Client`'s token and TLS."""
+def connect(experts: Experts | str, token: str | None = None, tls: Tls | None = None) -> Experts:
+    """A mistaken address is reported in seconds."""
     if not isinstance(experts, str):
         return experts
-    with Client(experts, timeout=_FIRST_CALL_SECONDS, **access) as first, suppress(DeadlineExceededError):
+    with Client(experts, timeout=_FIRST_CALL_SECONDS, token=token, tls=tls) as first, suppress(DeadlineExceededError):
         first.describe()  # one that is merely slow gets the longer time
-    return Client(experts, timeout=_PATIENCE_SECONDS, **access)
+    return Client(experts, timeout=_PATIENCE_SECONDS, token=token, tls=tls)
 
 
 def routed_experts(experts: Experts, layer: int, x: Any, ids: Any, weights: Any) -> Any:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from safetensors import safe_open
 from transformers.utils.hub import cached_file
 
 from moe_cluster.calls import Description, Experts, router_fingerprint
-from moe_cluster.errors import CheckpointError, ConfigError, one_line
+from moe_cluster.errors import CheckpointError, ConfigError, one_line, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
@@ -72,6 +72,7 @@ def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **opti
         for layer, (_, block) in blocks.items():
             require_same_layer(served, layer, _shapes(block, model.config.get_text_config()))
         replace_experts(model, {layer: RemoteExperts(experts, layer) for layer in blocks})
+        require_private_names(model, "_keys_to_ignore_on_load_unexpected", library="'transformers>=5.27,<6'")
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _EXPERT_TENSORS}
 
     # A subclass under the stock name, by which transformers looks up its key mappings. Nothing global is patched.
@@ -105,7 +106,7 @@ def replace_experts(model: torch.nn.Module, replacements: dict[int, torch.nn.Mod
             model.set_submodule(name, RemoteLlama4Moe(block))
 
 
-def _read_config(name: str, hub: dict[str, Any]) -> Any:
+def _read_config(name: str, hub: Mapping[str, object]) -> Any:
     values, _ = transformers.PreTrainedConfig.get_config_dict(name, **hub)
     if values.get("model_type") == "kimi_k2":  # DeepSeek-V3 under a name that transformers does not know
         return transformers.DeepseekV3Config.from_dict(values | {"model_type": "deepseek_v3"})
@@ -125,7 +126,7 @@ def _model_class(config: Any, name: str) -> tuple[Any, Any]:
     return stock, text
 
 
-def _leave_experts_unquantised(config: Any, name: str, hub: dict[str, Any]) -> None:
+def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object]) -> None:
     """transformers' quantisers would rebuild the experts, or ask for a GPU or a package on their account."""
     settings = getattr(config, "quantization_config", None)
     if not isinstance(settings, dict):
@@ -142,7 +143,7 @@ def _leave_experts_unquantised(config: Any, name: str, hub: dict[str, Any]) -> N
         settings["ignore"] = [*(settings.get("ignore") or ()), r"re:.*\.experts.*"]
 
 
-def _stored_dtypes(name: str, hub: dict[str, Any]) -> Iterator[tuple[str, str]]:
+def _stored_dtypes(name: str, hub: Mapping[str, object]) -> Iterator[tuple[str, str]]:
     index = cached_file(name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False, **hub)
     for file in set(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else ["model.safetensors"]:
         with safe_open(cached_file(name, file, **hub), "pt") as tensors:

@@ -1,18 +1,16 @@
 """The one contract for a device's local work, which every kernel implements."""
 
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol
 
 import jax
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
-from moe_cluster.formats import Matrix
 from moe_cluster.spec import ExpertSpec
+from moe_cluster.weights import Expert, Leaf, RouterWeights
 
 NOT_HERE = -1
-
-Leaf = TypeVar("Leaf")
 
 
 class Routes(NamedTuple):
@@ -40,37 +38,17 @@ class ExpertWeights(Generic[Leaf]):
     down: Projection[Leaf]
 
 
-@dataclass(frozen=True, eq=False)
-class Expert:
-    """One expert on the host, or a range of its width. Biases are float32."""
+jax.tree_util.register_dataclass(RouterWeights)
 
-    gate: Matrix  # [width, hidden]
-    up: Matrix  # [width, hidden]
-    down: Matrix  # [hidden, width]
-    gate_bias: np.ndarray | None = None
-    up_bias: np.ndarray | None = None
-    down_bias: np.ndarray | None = None
 
-    def part(self, width: slice) -> "Expert":
-        """A range of the width, which must start on one of the down projection's scale blocks."""
-        gate_bias, up_bias = (None if bias is None else bias[width] for bias in (self.gate_bias, self.up_bias))
-        matrices = self.gate.rows(width), self.up.rows(width), self.down.columns(width)
-        return Expert(*matrices, gate_bias, up_bias, self.down_bias)
-
-    def padded(self, hidden: int, width: int) -> "Expert":
-        """The same function on larger shapes: every activation maps (0, 0) to 0."""
-
-        def pad(bias: np.ndarray | None, size: int) -> np.ndarray | None:
-            return None if bias is None else np.pad(bias, (0, size - len(bias)))
-
-        return Expert(
-            self.gate.padded(width, hidden),
-            self.up.padded(width, hidden),
-            self.down.padded(hidden, width),
-            pad(self.gate_bias, width),
-            pad(self.up_bias, width),
-            pad(self.down_bias, hidden),
-        )
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class LayerWeights(Generic[Leaf]):
+    router: RouterWeights[Leaf]
+    slot_of_expert: Leaf  # data, not part of the program, so that moving an expert never recompiles
+    experts: ExpertWeights[Leaf]  # leaves are [slots, width shards, *packed]
+    shared: ExpertWeights[Leaf] | None  # leaves are [1, width shards, *packed]
+    placement: Leaf | None = None  # [devices, slots of each]; with spare slots, routing goes by this instead
 
 
 class Kernel(Protocol):

@@ -23,8 +23,9 @@ from jaxtyping import Array, Float, Float32, Int32
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import Matrix, WeightFormat, round_up
 from moe_cluster.kernels.activations import activate
-from moe_cluster.kernels.contract import NOT_HERE, Expert, ExpertWeights, Projection, Routes
+from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Projection, Routes
 from moe_cluster.spec import Activation, ExpertSpec
+from moe_cluster.weights import Expert
 
 Ref = Any
 
@@ -32,7 +33,7 @@ _PANEL = 64  # outputs of one program; both sides of a matrix are padded to this
 _LEAST_DEPTH = 16  # of a product on the tensor cores
 
 
-class Tiles(NamedTuple):
+class TritonTiles(NamedTuple):
     """Token-expert pairs, sorted by slot, with each slot's pairs padded to whole tiles."""
 
     slots: Int32[Array, " tiles"]  # -1: not needed
@@ -93,7 +94,7 @@ def _pack(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
     return Projection(values, None if matrix.scales is None else matrix.scales.T, bias)
 
 
-def _make_tiles(routes: Routes, num_slots: int, tile: int) -> tuple[Tiles, Int32[Array, "rows K"]]:
+def _make_tiles(routes: Routes, num_slots: int, tile: int) -> tuple[TritonTiles, Int32[Array, "rows K"]]:
     """Also each pair's place among the tiles' rows: past their end if it has no slot."""
     pairs, top_k = routes.slots.size, routes.slots.shape[1]
     most_tiles = min(pairs, (pairs + num_slots * (tile - 1)) // tile)
@@ -109,7 +110,7 @@ def _make_tiles(routes: Routes, num_slots: int, tile: int) -> tuple[Tiles, Int32
 
     owners = (end_tile[:num_slots] <= jnp.arange(most_tiles)[:, None]).sum(axis=1, dtype=jnp.int32)
     owners = jnp.where(owners < num_slots, owners, NOT_HERE)
-    tiles = Tiles(owners, placed(jnp.arange(pairs) // top_k), placed(routes.gates.reshape(-1)))
+    tiles = TritonTiles(owners, placed(jnp.arange(pairs) // top_k), placed(routes.gates.reshape(-1)))
     return tiles, places.reshape(-1, top_k)
 
 
@@ -121,12 +122,14 @@ class Block(NamedTuple):
     outputs: pl.Slice
 
     @classmethod
-    def here(cls, tiles: Tiles, out: Ref) -> "Block":
+    def here(cls, tiles: TritonTiles, out: Ref) -> "Block":
         panel, index, tile = pl.program_id(0), pl.program_id(1), out.shape[0]
         return cls(tiles.slots[index], pl.Slice(index * tile, tile), pl.Slice(panel * _PANEL, _PANEL))
 
 
-def _gate_and_up(tiles: Tiles, x: Ref, gate: Projection[Ref], up: Projection[Ref], out: Ref, spec: ExpertSpec) -> None:
+def _gate_and_up(
+    tiles: TritonTiles, x: Ref, gate: Projection[Ref], up: Projection[Ref], out: Ref, spec: ExpertSpec
+) -> None:
     block = Block.here(tiles, out)
 
     @pl.when(block.slot != NOT_HERE)
@@ -140,7 +143,7 @@ def _gate_and_up(tiles: Tiles, x: Ref, gate: Projection[Ref], up: Projection[Ref
         out[...] = _activate(gated, upped, spec.activation).astype(out.dtype)
 
 
-def _down(tiles: Tiles, activated: Ref, down: Projection[Ref], out: Ref, spec: ExpertSpec) -> None:
+def _down(tiles: TritonTiles, activated: Ref, down: Projection[Ref], out: Ref, spec: ExpertSpec) -> None:
     block = Block.here(tiles, out)
 
     @pl.when(block.slot != NOT_HERE)

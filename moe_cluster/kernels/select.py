@@ -24,14 +24,12 @@ def select_kernel(name: str, platform: str, threads: int) -> Kernel:
         if family == "cpu" and not native.is_built():
             log.warning("%s; using the much slower XLA kernel", native.NOT_BUILT)
             family = "xla"
-    if family == "pallas" and not instruction_set:
+    if family == "pallas":
         return PallasKernel(interpreted=platform != "tpu")
-    if family == "triton" and not instruction_set:
+    if family == "triton":
         return TritonKernel(interpreted=platform != "gpu")
-    if family == "xla" and not instruction_set:
+    if family == "xla":
         return XlaKernel()
-    if family != "cpu":
-        raise ConfigError(f"kernel must be auto, pallas, triton, xla, cpu or cpu:INSTRUCTION_SET; got {name!r}")
     if platform != "cpu":
         raise ConfigError(f"the native CPU kernel cannot run on {platform} devices")
     return native.NativeKernel(instruction_set or native.instruction_sets()[0], threads)

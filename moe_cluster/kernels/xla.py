@@ -10,8 +10,9 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from moe_cluster.formats import STORAGE, Matrix, WeightFormat
 from moe_cluster.kernels.activations import activate
-from moe_cluster.kernels.contract import Expert, ExpertWeights, Projection, Routes
+from moe_cluster.kernels.contract import ExpertWeights, Projection, Routes
 from moe_cluster.spec import ExpertSpec
+from moe_cluster.weights import Expert
 
 
 @dataclass(frozen=True)

@@ -5,18 +5,13 @@ weights = shard_weights(reader, plan)
 y = moe(x, weights, plan)
 """
 
-from moe_cluster.kernels.contract import Expert
+from moe_cluster.kernels.contract import LayerWeights
 from moe_cluster.layer.forward import moe
-from moe_cluster.layer.plan import Choices, Plan, make_mesh, make_plan
+from moe_cluster.layer.plan import Plan, make_mesh, make_plan
 from moe_cluster.layer.routing import TopK
-from moe_cluster.layer.weights import (
-    HostLayer,
-    LayerReader,
-    LayerWeights,
-    RouterWeights,
-    abstract_weights,
-    shard_weights,
-)
+from moe_cluster.layer.weights import abstract_weights, shard_weights
+from moe_cluster.spec import Choices
+from moe_cluster.weights import Expert, HostLayer, LayerReader, RouterWeights
 
 __all__ = [
     "Choices",

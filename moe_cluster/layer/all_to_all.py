@@ -80,7 +80,7 @@ def _run_rounds(x: Float[Array, "n H"], routes: Routes, weights: ExpertWeights[A
         schedule = make_schedule(routes, plan)
         rounds = count_rounds(schedule.counts, buffers)
         if not buffers.one_round and (others := plan.split(plan.roles.data)):
-            rounds = lax.pmax(rounds, others)  # one collective spans all replicas, so they must loop alike
+            rounds = lax.pmax(rounds, others)  # one collective spans all data groups, so they must loop alike
     tokens = outbound(x, plan)
 
     def add_round(index: Array | int, y: Float32[Array, "n ..."]) -> Float32[Array, "n ..."]:

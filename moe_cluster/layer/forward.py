@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,18 +11,23 @@ from jaxtyping import Array, Bool, Float, Int32
 
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.formats import round_up
-from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Routes
+from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, LayerWeights, Routes
 from moe_cluster.layer.all_to_all import all_to_all_experts
+from moe_cluster.layer.copies import spread
 from moe_cluster.layer.devices import index_along, sum_over
 from moe_cluster.layer.gather import gather_experts
 from moe_cluster.layer.plan import Plan
-from moe_cluster.layer.replicas import spread
 from moe_cluster.layer.routing import TopK, choose, project
-from moe_cluster.layer.weights import LayerWeights
 from moe_cluster.planning.buckets import token_multiple
 
 Result = TypeVar("Result")
 Given = Float[Array, "T E"] | TopK | None  # the caller's logits, the caller's routes, or neither
+
+
+class StepOutput(NamedTuple):
+    y: Float[Array, "T H"]
+    pairs: Int32[Array, "shards slots"]  # each shard's token-expert pairs in each slot
+    sampled_slots: Int32[Array, "shards sample*K"]  # where some of its rows went, which shows what fires together
 
 
 @partial(jax.jit, static_argnames="plan")
@@ -40,8 +45,14 @@ def moe(x: Float[Array, "T H"], weights: LayerWeights[Array], plan: Plan, routin
     rows = (x.astype(plan.spec.dtype), routing)
     if padding:
         rows = jax.tree.map(lambda a: jnp.pad(_replicate_if_explicit(a, plan), ((0, padding), (0, 0))), rows)
-    y, _ = step(rows[0], weights, plan, rows[1], jnp.int32(tokens))
+    y = step(rows[0], weights, plan, rows[1], prefix_counts(tokens, tokens + padding, plan)).y
     return (_replicate_if_explicit(y, plan)[:tokens] if padding else y).astype(x.dtype)
+
+
+def prefix_counts(tokens: int, bucket: int, plan: Plan) -> Int32[Array, " shards"]:
+    """The counts for a bucket whose first `tokens` rows are real."""
+    size = bucket // plan.shape.token_shards
+    return jnp.clip(tokens - size * jnp.arange(plan.shape.token_shards, dtype=jnp.int32), 0, size)
 
 
 def step(
@@ -49,13 +60,12 @@ def step(
     weights: LayerWeights[Array],
     plan: Plan,
     routing: Given,
-    tokens: Int32[Array, ""],
+    counts: Int32[Array, " shards"],
     sample: int = 0,
-) -> tuple[Float[Array, "T H"], Int32[Array, "shards load"]]:
-    """The layer on a bucket whose first `tokens` rows are real; the others may hold anything.
+) -> StepOutput:
+    """The layer on a bucket. The first `counts[s]` rows of token shard `s` are real, and the others may hold anything.
 
-    Also returns, for each shard of tokens, its token-expert pairs in each slot, and after those the slots of up to
-    `sample` of its rows, which show what experts fire together.
+    Up to `sample` rows of each shard report their slots.
     """
     by_token, everywhere = plan.token_sharding.spec, PartitionSpec()
     weight_specs = LayerWeights(
@@ -63,29 +73,29 @@ def step(
         everywhere,
         PartitionSpec(plan.expert_axes, plan.tensor_axes),  # type: ignore[arg-type]
         PartitionSpec(None, plan.roles.token_copies) if plan.spec.shared else None,  # type: ignore[arg-type]
-        everywhere if plan.has_replicas else None,
+        everywhere if plan.has_copies else None,
     )
     if AxisType.Explicit in plan.mesh.axis_types:  # such a mesh never reshards by itself
-        x, routing = jax.sharding.reshard((x, routing), plan.token_sharding)
+        x, routing, counts = jax.sharding.reshard((x, routing, counts), plan.token_sharding)
     on_mesh = jax.shard_map(
         partial(_device_step, plan=plan, sample=sample),
         mesh=plan.mesh,
-        in_specs=(by_token, weight_specs, by_token, everywhere),
+        in_specs=(by_token, weight_specs, by_token, by_token),
         out_specs=by_token,
         check_vma=False,
     )
-    return on_mesh(x, weights, routing, tokens)
+    return on_mesh(x, weights, routing, counts)
 
 
 def _device_step(
     x: Float[Array, "t H"],
     weights: LayerWeights[Array],
     routing: Given,
-    tokens: Int32[Array, ""],
+    count: Int32[Array, " 1"],
     plan: Plan,
     sample: int,
-) -> tuple[Float[Array, "t H"], Int32[Array, "1 load"]]:
-    real = (index_along(plan.roles.attn_data, plan) * len(x) + jnp.arange(len(x)) < tokens)[:, None]
+) -> StepOutput:
+    real = (jnp.arange(len(x)) < count)[:, None]
     with jax.named_scope("route"):
         routes = _route(x, weights, routing, real, plan)
     exchange = all_to_all_experts if plan.exchange == "all_to_all" else gather_experts
@@ -98,11 +108,12 @@ def _device_step(
             everyone = Routes(jnp.where(real, 0, NOT_HERE), gates)
             shared = plan.kernel.experts(x, everyone, _own_shard(weights.shared), plan.spec.shared)
             y = y + sum_over(shared, plan.roles.token_copies, plan)
-    load = (routes.slots.reshape(-1, 1) == jnp.arange(plan.num_slots)).sum(axis=0, dtype=jnp.int32)
-    if sample := min(sample, len(x)):
-        rows = (2 * jnp.arange(sample) + 1) * jnp.maximum(real.sum(), sample) // (2 * sample)  # across the real ones
-        load = jnp.concatenate([load, routes.slots[rows].reshape(-1)])
-    return y, load[None]
+    pairs = (routes.slots.reshape(-1, 1) == jnp.arange(plan.num_slots)).sum(axis=0, dtype=jnp.int32)
+    sample = min(sample, len(x))
+    sampled = (
+        (2 * jnp.arange(sample) + 1) * jnp.maximum(count, sample) // max(2 * sample, 1)
+    )  # spread over the real rows
+    return StepOutput(y, pairs[None], routes.slots[sampled].reshape(1, -1))
 
 
 def _route(

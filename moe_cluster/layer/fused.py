@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Routes
 from moe_cluster.kernels.tpu import fused
-from moe_cluster.kernels.tpu.fused import PLACE_BITS, Geometry, Manifest
+from moe_cluster.kernels.tpu.fused import PLACE_BITS, FusedConfig, Manifest
 from moe_cluster.kernels.tpu.grouped import PallasKernel, in_pieces
 from moe_cluster.kernels.tpu.rows import fold, unfold
 from moe_cluster.kernels.tpu.worklist import count_members, make_bitmaps, make_worklist
@@ -23,7 +23,7 @@ from moe_cluster.layer.plan import Plan
 from moe_cluster.planning.traffic import Buffers, fused_buffers
 
 
-class Schedule(NamedTuple):
+class FusedSchedule(NamedTuple):
     """A whole step of P devices with n tokens each, as if the buffers had no end."""
 
     inbox_starts: Int32[Array, "P n+1"]  # places that each device's inbox needs before each token
@@ -51,15 +51,15 @@ def _run_rounds(
     spec, count, axes = plan.spec, len(x), plan.split(plan.expert_axes)
     buffers = fused_buffers(count, spec.num_experts, spec.routing.top_k, plan.size(axes), kernel.limits.buffer_rows)
     row = jax.ShapeDtypeStruct(jax.eval_shape(fold, x).shape[1:], x.dtype)
-    geometry = fused.choose_geometry(
+    config = fused.choose_config(
         axes, fused.Load(count, spec.routing.top_k, row, buffers), weights, spec.experts, kernel
     )
     schedule = make_schedule(routes, plan)
 
     def run_round(start: Array, end: Array, rows: Float[Array, "n H"]) -> Float[Array, "n H"]:
         # Folded for each round, so that the loop keeps its rows in the layer's output instead of a buffer of its own.
-        round = make_round(schedule, (start, end), geometry, plan)
-        return unfold(fused.run_round(fold(rows), round, weights, geometry), spec.hidden)
+        round = make_round(schedule, (start, end), config, plan)
+        return unfold(fused.run_round(fold(rows), round, weights, config), spec.hidden)
 
     def next_round(state: tuple[Array, Array]) -> tuple[Array, Array]:
         start, rows = state
@@ -73,7 +73,7 @@ def _run_rounds(
     return lax.while_loop(lambda state: state[0] < count, next_round, (jnp.int32(0), x))[1]
 
 
-def make_schedule(routes: Routes, plan: Plan) -> Schedule:
+def make_schedule(routes: Routes, plan: Plan) -> FusedSchedule:
     me, device = index_along(plan.expert_axes, plan), jnp.arange(plan.size(plan.expert_axes))
     everyones = share_routes(routes, plan.split(plan.expert_axes))
     pairs = pairs_by_target(everyones.slots, plan)
@@ -81,7 +81,7 @@ def make_schedule(routes: Routes, plan: Plan) -> Schedule:
     inbox_starts, return_starts = _starts(places.sum(axis=1)), _starts(rows.sum(axis=0))
     there = routes.slots.T - device[:, None, None] * plan.slots_per_device
     here = local_routes(everyones, plan)
-    return Schedule(
+    return FusedSchedule(
         inbox_starts,
         return_starts,
         send_places=inbox_starts[:, :-1] + jnp.where(device[:, None] < me, places, 0).sum(axis=1),
@@ -93,21 +93,21 @@ def make_schedule(routes: Routes, plan: Plan) -> Schedule:
     )
 
 
-def end_of_round(schedule: Schedule, start: Array, buffers: Buffers) -> Int32[Array, ""]:
+def end_of_round(schedule: FusedSchedule, start: Array, buffers: Buffers) -> Int32[Array, ""]:
     inboxes, returns = _since(schedule.inbox_starts, start), _since(schedule.return_starts, start)
     fits = (schedule.inbox_starts - inboxes <= buffers.receive) & (schedule.return_starts - returns <= buffers.send)
     return fits.all(axis=0).sum(dtype=jnp.int32) - 1
 
 
-def make_round(schedule: Schedule, tokens: tuple[Array, Array], geometry: Geometry, plan: Plan) -> fused.Round:
+def make_round(schedule: FusedSchedule, tokens: tuple[Array, Array], config: FusedConfig, plan: Plan) -> fused.Round:
     (start, end), me, num_slots = tokens, index_along(plan.expert_axes, plan), plan.slots_per_device
     top_k, devices, count = schedule.slots.shape
     now = (jnp.arange(count) >= start) & (jnp.arange(count) < end)
     inboxes, returns = _since(schedule.inbox_starts, start), _since(schedule.return_starts, start)
 
     def waves(first_slots: Int32[Array, "P n"]) -> Int32[Array, "waves words"]:
-        wave = jnp.where(now & (first_slots < num_slots), first_slots // geometry.slots_per_wave, -1)
-        return make_bitmaps(wave.reshape(1, -1), geometry.waves)
+        wave = jnp.where(now & (first_slots < num_slots), first_slots // config.slots_per_wave, -1)
+        return make_bitmaps(wave.reshape(1, -1), config.waves)
 
     def addresses(places: Int32[Array, "P n"]) -> Array:
         return ((jnp.arange(devices)[:, None] << PLACE_BITS) + places).reshape(-1)
@@ -125,7 +125,7 @@ def make_round(schedule: Schedule, tokens: tuple[Array, Array], geometry: Geomet
         return_starts=(schedule.return_starts - returns)[me],
     )
     slots, gates = (a.reshape(top_k, -1) for a in (jnp.where(now, schedule.slots, NOT_HERE), schedule.gates))
-    return fused.Round(manifest, make_worklist(slots, gates, num_slots, plan.spec.experts, geometry.tiles.rows))
+    return fused.Round(manifest, make_worklist(slots, gates, num_slots, plan.spec.experts, config.tiles.rows))
 
 
 def _starts(sizes: Int32[Array, "P n"]) -> Int32[Array, "P n+1"]:

@@ -1,4 +1,4 @@
-"""The gather exchange: every device sees all of its `data` replica's tokens, and their partial sums are reduced."""
+"""The gather exchange: every device sees all of its data group's tokens, and their partial sums are reduced."""
 
 import jax
 from jax import lax

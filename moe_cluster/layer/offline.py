@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 import jax
 import jax.numpy as jnp
 from jax.experimental import topologies
-from jax.sharding import NamedSharding, PartitionSpec
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.layer.forward import step
@@ -61,8 +60,8 @@ def compile_layer(plan: Plan, tokens: int) -> CompiledLayer:
     if tokens < 1 or tokens % multiple:
         raise ConfigError(f"a bucket on the mesh {plan.shape} is a multiple of {multiple} tokens; got {tokens}")
     x = jax.ShapeDtypeStruct((tokens, spec.hidden), spec.dtype, sharding=plan.token_sharding)
-    real = jax.ShapeDtypeStruct((), jnp.int32, sharding=NamedSharding(plan.mesh, PartitionSpec()))
-    compiled = jax.jit(step, static_argnames="plan").lower(x, abstract_weights(plan), plan, None, real).compile()
+    counts = jax.ShapeDtypeStruct((plan.shape.token_shards,), jnp.int32, sharding=plan.token_sharding)
+    compiled = jax.jit(step, static_argnames="plan").lower(x, abstract_weights(plan), plan, None, counts).compile()
     memory, text = compiled.memory_analysis(), compiled.as_text()
     assert memory is not None and text is not None
     return CompiledLayer(memory.temp_size_in_bytes, text)

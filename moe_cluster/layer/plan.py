@@ -2,9 +2,8 @@
 
 import logging
 import math
-import os
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import jax
 import numpy as np
@@ -18,36 +17,12 @@ from moe_cluster.kernels.tpu.grouped import PallasKernel
 from moe_cluster.kernels.tpu.versions import check_interpreter_threads
 from moe_cluster.kernels.xla import XlaKernel
 from moe_cluster.planning import layout
-from moe_cluster.planning.placement import default_placement, has_spare_slots, slots_per_device
-from moe_cluster.spec import AXES, Backend, Exchange, LayerSpec, MeshRoles, MeshShape
+from moe_cluster.planning.slots import default_placement, has_spare_slots, slots_per_device
+from moe_cluster.spec import AXES, Backend, Choices, Exchange, LayerSpec, MeshRoles, MeshShape
 
 log = logging.getLogger(__name__)
 
 _PINNED_TILE_ROWS = 32
-
-
-@dataclass(frozen=True)
-class Choices:
-    """How to compute a layer. Only `fp8_dispatch` changes the answer beyond the compute dtype's rounding."""
-
-    backend: str = "auto"
-    exchange: str = "auto"
-    kernel: str = "auto"
-    cores: int | None = None  # this process's share, for the native CPU kernel; None: all that it may use
-    deterministic: bool = False  # a token's bits depend on neither its bucket nor what shares it
-    fp8_dispatch: bool = False  # rows reach other devices' experts rounded to FP8
-
-    def pinned(self, platform: str) -> "Choices":
-        """Leaves nothing to `auto` that `deterministic` must fix, and refuses what it cannot hold for."""
-        if not self.deterministic:
-            return self
-        if self.backend == "fused_ep" or self.exchange == "all_to_all":
-            raise ConfigError("deterministic needs the gather exchange: an all-to-all sums in rounds that follow skew")
-        if self.kernel in ("pallas", "triton"):
-            raise ConfigError(f"deterministic needs the cpu or xla kernel: {self.kernel}'s tiles follow the bucket")
-        return replace(
-            self, exchange="gather", kernel="xla" if self.kernel == "auto" and platform != "cpu" else self.kernel
-        )
 
 
 @dataclass(frozen=True)
@@ -63,7 +38,7 @@ class Plan:
     backend: Backend
     exchange: Exchange
     kernel: Kernel
-    spare_slots: int = 0  # on each device, for replicas of hot experts
+    spare_slots: int = 0  # on each device, for copies of hot experts
     deterministic: bool = False
     fp8_dispatch: bool = False
 
@@ -71,7 +46,7 @@ class Plan:
         if not isinstance(self.spare_slots, int) or self.spare_slots < 0:
             raise ConfigError(f"spare_slots must be a whole number of at least 0; got {self.spare_slots!r}")
         if self.deterministic and self.spare_slots:
-            raise ConfigError("deterministic excludes spare slots: which replica a token meets depends on its step")
+            raise ConfigError("deterministic excludes spare slots: which copy a token meets depends on its step")
         layout.choose_path(self.backend, self.exchange, self.shape)
         if self.backend == "fused_ep" and self.fp8_dispatch:
             raise ConfigError("fused_ep sends rows in the compute dtype; for an FP8 dispatch, use gmm_ep")
@@ -113,9 +88,11 @@ class Plan:
         return self.slots_per_device * self.size(self.expert_axes)
 
     @property
-    def has_replicas(self) -> bool:
+    def has_copies(self) -> bool:
         """Whether an expert may sit in several slots."""
         return has_spare_slots(self.spec.num_experts, self.size(self.expert_axes), self.num_slots)
+
+    has_replicas = has_copies  # the name that was released
 
     @property
     def default_placement(self) -> np.ndarray:
@@ -154,20 +131,16 @@ def make_plan(
     choices = choices.pinned(first.platform)
     backend, exchange = layout.choose_path(choices.backend, choices.exchange, _shape(mesh, roles))
     local_devices = sum(device.process_index == first.process_index for device in mesh.devices.flat)
-    threads = max(1, (choices.cores or usable_cores()) // local_devices)
+    threads = max(1, (choices.cores or layout.usable_cores()) // local_devices)
     name = "pallas" if backend == "fused_ep" and choices.kernel == "auto" else choices.kernel
     kernel = select_kernel(name, first.platform, threads)
     if choices.deterministic and isinstance(kernel, XlaKernel):
         kernel = XlaKernel(tile_rows=_PINNED_TILE_ROWS)
     plan = Plan(spec, mesh, roles, backend, exchange, kernel, spare_slots, choices.deterministic, choices.fp8_dispatch)
     if plan.interpreted:
-        check_interpreter_threads(mesh.size, usable_cores())
+        check_interpreter_threads(mesh.size, layout.usable_cores())
         log.warning("there is no TPU, so %s runs in Pallas's interpreter: very slowly, and for checking only", backend)
     return plan
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _shape(mesh: Mesh, roles: MeshRoles) -> MeshShape:

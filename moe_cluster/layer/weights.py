@@ -1,10 +1,10 @@
 """A layer's weights on a mesh. Each host reads, pads and packs only what its own devices hold."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, Generic, NamedTuple, Protocol
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,66 +12,15 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import Matrix
-from moe_cluster.kernels.contract import Expert, ExpertWeights, Leaf
+from moe_cluster.kernels.contract import ExpertWeights, LayerWeights
 from moe_cluster.layer.plan import Plan
 from moe_cluster.planning.layout import shard_width
-from moe_cluster.planning.placement import EMPTY, check_placement, slot_of_expert
+from moe_cluster.planning.slots import EMPTY, check_placement, slot_of_expert
 from moe_cluster.spec import ExpertSpec, Formats, LayerSpec
+from moe_cluster.weights import Expert, LayerReader, RouterWeights
 
 _READERS = 8
 _ALIGNMENT = 64  # from here on, XLA's CPU backend adopts a host buffer instead of copying it
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class RouterWeights(Generic[Leaf]):
-    """Float32, and the same on every device."""
-
-    weight: Leaf  # [hidden, experts]
-    bias: Leaf | None = None  # [experts]
-    selection_bias: Leaf | None = None  # [experts]
-    shared_gate: Leaf | None = None  # [hidden, 1]
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class LayerWeights(Generic[Leaf]):
-    router: RouterWeights[Leaf]
-    slot_of_expert: Leaf  # data, not part of the program, so that moving an expert never recompiles
-    experts: ExpertWeights[Leaf]  # leaves are [slots, width shards, *packed]
-    shared: ExpertWeights[Leaf] | None  # leaves are [1, width shards, *packed]
-    placement: Leaf | None = None  # [devices, slots of each]; with spare slots, routing goes by this instead
-
-
-class LayerReader(Protocol):
-    """Where a layer's weights come from. Its methods are called from several threads."""
-
-    def router(self) -> RouterWeights[np.ndarray]: ...
-
-    def expert(self, index: int, width: slice) -> Expert:
-        """A range of one routed expert's width."""
-
-    def shared(self, width: slice) -> Expert: ...
-
-
-@dataclass(frozen=True, eq=False)
-class HostLayer:
-    """A `LayerReader` over arrays in memory."""
-
-    router_weights: RouterWeights[np.ndarray]
-    experts: Sequence[Expert]
-    shared_expert: Expert | None = None
-
-    def router(self) -> RouterWeights[np.ndarray]:
-        return self.router_weights
-
-    def expert(self, index: int, width: slice) -> Expert:
-        return self.experts[index].part(width)
-
-    def shared(self, width: slice) -> Expert:
-        if self.shared_expert is None:
-            raise ConfigError("the layer's spec has a shared expert, but its weights have none")
-        return self.shared_expert.part(width)
 
 
 def abstract_weights(plan: Plan) -> LayerWeights[jax.ShapeDtypeStruct]:
@@ -101,7 +50,7 @@ def abstract_weights(plan: Plan) -> LayerWeights[jax.ShapeDtypeStruct]:
         replicated(True, spec.num_experts, dtype=np.int32),
         stack(spec.experts, plan.num_slots, plan.expert_axes, plan.tensor_axes),
         stack(spec.shared, 1, (), roles.token_copies) if spec.shared else None,
-        replicated(plan.has_replicas, plan.size(plan.expert_axes), plan.slots_per_device, dtype=np.int32),
+        replicated(plan.has_copies, plan.size(plan.expert_axes), plan.slots_per_device, dtype=np.int32),
     )
 
 

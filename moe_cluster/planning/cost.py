@@ -70,9 +70,9 @@ def estimate(deployment: Deployment, path: Path, tokens: int) -> Estimate:
     )
 
 
-def link_seconds(sent: float, exchange: Exchange, slice: Slice, replicas: int = 1) -> float:
-    """For every device to send `sent` bytes within its replica. A TPU is no switch: the busiest link sets the time."""
-    chip, group = slice.chip, [(size, wraps) for size, wraps in _group_shape(slice, replicas) if size > 1]
+def link_seconds(sent: float, exchange: Exchange, slice: Slice, data_groups: int = 1) -> float:
+    """The time for every device to send `sent` bytes within its data group. The busiest link sets it."""
+    chip, group = slice.chip, [(size, wraps) for size, wraps in _group_shape(slice, data_groups) if size > 1]
     if not group:
         return 0
     one_way, chips = chip.ici_bandwidth / (4 * chip.dimensions), math.prod(size for size, _ in group)
@@ -83,14 +83,14 @@ def link_seconds(sent: float, exchange: Exchange, slice: Slice, replicas: int = 
     return to_each * chips * max(size / (8 if wraps else 4) for size, wraps in group) / one_way
 
 
-def _group_shape(slice: Slice, replicas: int) -> list[tuple[int, bool]]:
-    """Each axis's length in one `data` replica, and whether it is a ring. Replicas halve the longest axis."""
+def _group_shape(slice: Slice, data_groups: int) -> list[tuple[int, bool]]:
+    """Each axis's length in one data group, and whether it is a ring. The groups halve the longest axis."""
     cubes = slice.chip.dimensions == 3 and all(size % 4 == 0 for size in slice.shape)
     axes = [(size, cubes if slice.chip.dimensions == 3 else size == 16) for size in slice.shape]
-    while replicas > 1 and max(axes)[0] > 1:
+    while data_groups > 1 and max(axes)[0] > 1:
         longest = max(axes)
         axes[axes.index(longest)] = (longest[0] // 2, False)
-        replicas //= 2
+        data_groups //= 2
     return axes
 
 

@@ -1,11 +1,30 @@
 """How a backend splits a layer's weights over a mesh, and which backend and exchange `auto` means."""
 
 import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import round_up
-from moe_cluster.planning.placement import slots_per_device
+from moe_cluster.planning.slots import slots_per_device
 from moe_cluster.spec import Backend, Exchange, ExpertSpec, LayerSpec, MeshShape, require_one_of
+
+
+@dataclass(frozen=True, eq=False)
+class ServiceLayout:
+    """How a service's layers lie on its mesh. It stays the same for the life of the service."""
+
+    mesh: MeshShape
+    buckets: tuple[int, ...]
+    expert_shards: int  # 1 if every device holds every expert
+    placements: Mapping[int, np.ndarray]  # by layer: the expert in each slot, until experts are moved
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def choose_path(backend: str, exchange: str, mesh: MeshShape) -> tuple[Backend, Exchange]:

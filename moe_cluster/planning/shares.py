@@ -1,10 +1,10 @@
-"""How an expert's tokens are shared among its replicas. The layer runs this in JAX, and the planner in NumPy."""
+"""How an expert's tokens are shared among its copies. The layer runs this in JAX, and the planner in NumPy."""
 
 from typing import Any
 
 import numpy as np
 
-from moe_cluster.planning.placement import EMPTY
+from moe_cluster.planning.slots import EMPTY
 
 ROUNDS = 8
 
@@ -15,7 +15,7 @@ def even_shares(siblings: Any) -> Any:
 
 
 def better_shares(shares: Any, counts: Any, siblings: Any, devices: int) -> Any:
-    """One round: replicas on busy devices give way to their siblings. `counts` are each slot's whole expert's."""
+    """One round: copies on busy devices give way to their siblings. `counts` are each slot's whole expert's."""
     load = (shares * counts).reshape(devices, -1).sum(axis=1, keepdims=True) + 1
     parts = (shares.reshape(devices, -1) * (load.mean() / load) ** 2).reshape(-1)
     return parts / (siblings * parts).sum(axis=1)

@@ -1,7 +1,7 @@
 """Sizes a model for a slice, from its specs alone. Every time in it is an estimate."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TypedDict
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.planning.buckets import bucket_ladder
@@ -14,8 +14,7 @@ from moe_cluster.spec import LayerSpec, MeshShape
 USABLE_HBM = 0.95  # the runtime and the programs take the rest
 
 
-@dataclass(frozen=True)
-class Bucket:
+class Bucket(TypedDict):
     """One layer's step, on the fullest device."""
 
     tokens: int
@@ -40,8 +39,16 @@ def buckets(deployment: Deployment, paths: Sequence[Path], max_tokens: int) -> l
         cost, path = min(
             ((estimate(deployment, path, tokens), path) for path in paths), key=lambda pair: pair[0].seconds
         )
-        sizes = buffer_bytes(spec, path, mesh, tokens), sent_bytes(spec, *path, mesh, tokens)
-        found.append(Bucket(tokens, *path, *sizes, cost.seconds, cost.bound))
+        bucket = Bucket(
+            tokens=tokens,
+            backend=path.backend,
+            exchange=path.exchange,
+            buffer_bytes=buffer_bytes(spec, path, mesh, tokens),
+            sent_bytes=sent_bytes(spec, *path, mesh, tokens),
+            estimated_seconds=cost.seconds,
+            bound=cost.bound,
+        )
+        found.append(bucket)
     return found
 
 
@@ -62,7 +69,7 @@ def row_bytes(spec: LayerSpec) -> int:
 
 
 def meshes(spec: LayerSpec, slice: Slice) -> list[MeshShape]:
-    """The default first, then others that spread tokens as widely as they can: over replicas, or splitting widths."""
+    """The default first, then meshes that spread tokens as widely as they can, with data groups or split widths."""
     divisors = [n for n in range(1, slice.devices + 1) if slice.devices % n == 0]
     found = [MeshShape.default(slice.devices, spec.num_experts)]
     for data in divisors:

@@ -8,8 +8,8 @@ from typing import Any
 
 import grpc
 
-from moe_cluster.credentials import Tls
 from moe_cluster.errors import ConfigError, PermissionDeniedError, UnauthenticatedError
+from moe_cluster.transport.credentials import Tls
 
 
 @dataclass(frozen=True)

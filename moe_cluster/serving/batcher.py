@@ -13,14 +13,15 @@ from typing import Any
 
 import numpy as np
 
+from moe_cluster.balancing.load import LoadCounter
 from moe_cluster.calls import Call
 from moe_cluster.errors import DeadlineExceededError, Error, InternalError, UnavailableError
+from moe_cluster.monitoring.meters import Meters
 from moe_cluster.planning.buckets import bucket_for
-from moe_cluster.serving.load import LoadCounter
-from moe_cluster.serving.meters import Meters
-from moe_cluster.serving.replica import Geometry, Replica, StepLost
-from moe_cluster.serving.waiting import Answer, Piece, Request, Terms, Waiting
-from moe_cluster.steps import Step
+from moe_cluster.planning.layout import ServiceLayout
+from moe_cluster.serving.queue import Answer, Caller, FairQueue, Piece, Request
+from moe_cluster.serving.replica import Replica, StepLost
+from moe_cluster.wire.steps import Step
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +40,11 @@ class _Lane:
 
 class Batcher:
     def __init__(
-        self, replicas: Sequence[Replica], geometry: Geometry, load: LoadCounter, meters: Meters, merge: bool
+        self, replicas: Sequence[Replica], layout: ServiceLayout, load: LoadCounter, meters: Meters, merge: bool
     ) -> None:
-        self.load, self._meters, self._geometry = load, meters, geometry
+        self.load, self._meters, self._layout = load, meters, layout
         self._lanes = [_Lane(replica) for replica in replicas]
-        self._waiting = Waiting(merge)
+        self._queue = FairQueue(merge)
         self._reruns: deque[tuple[list[Piece], int]] = deque()  # with the times that they were lost
 
     @property
@@ -52,26 +53,26 @@ class Batcher:
 
     @property
     def queued_tokens(self) -> int:
-        return sum(self._waiting.tokens.values())
+        return sum(self._queue.tokens.values())
 
-    def submit(self, call: Call, terms: Terms) -> asyncio.Future[Answer]:
+    def submit(self, call: Call, caller: Caller) -> asyncio.Future[Answer]:
         """Cancelling the future withdraws whatever is not yet in a step."""
-        if terms.impatient and not self.ready:
+        if caller.impatient and not self.ready:
             raise UnavailableError(_RESTARTING)
         loop = asyncio.get_running_loop()
-        request = Request(call, terms, future := loop.create_future())
+        request = Request(call, caller, future := loop.create_future())
         self._meters.requests += 1
         if call.tokens == 0:
             future.set_result(Answer(call.arrays[0], 0, 0))
             return future
-        self._waiting.add(request)
+        self._queue.add(request)
         self._dispatch()
-        timer = None if terms.timeout is None else loop.call_later(terms.timeout, self._expire, request)
+        timer = None if caller.timeout is None else loop.call_later(caller.timeout, self._expire, request)
 
         def finish(_: object) -> None:
             if timer:
                 timer.cancel()
-            self._waiting.withdraw(request)
+            self._queue.withdraw(request)
 
         future.add_done_callback(finish)
         return future
@@ -79,21 +80,21 @@ class Batcher:
     def replicas_changed(self) -> None:
         if self.ready:
             return self._dispatch()
-        for request in (*self._waiting.requests(), *(piece.request for pieces, _ in self._reruns for piece in pieces)):
-            if request.terms.impatient:
+        for request in (*self._queue.requests(), *(piece.request for pieces, _ in self._reruns for piece in pieces)):
+            if request.caller.impatient:
                 _fail(request, UnavailableError(_RESTARTING))
 
     def _dispatch(self) -> None:
-        largest = self._geometry.buckets[-1]
-        while self._reruns or self._waiting:
+        largest = self._layout.buckets[-1]
+        while self._reruns or self._queue:
             lanes = [lane for lane in self._lanes if lane.replica.ready and len(lane.running) < 2]
             if not lanes:
                 return
             lane = min(lanes, key=lambda lane: (sum(lane.running), lane.last_finished))
             # A full step gains nothing by waiting, so its rows travel while the step before it is computed.
-            if lane.running and (self._reruns or self._waiting.tokens[self._waiting.next_kind] < largest):
+            if lane.running and (self._reruns or self._queue.tokens[self._queue.next_kind] < largest):
                 return
-            pieces, losses = self._reruns.popleft() if self._reruns else (self._waiting.take(largest), 0)
+            pieces, losses = self._reruns.popleft() if self._reruns else (self._queue.take(largest), 0)
             if pieces := [piece for piece in pieces if not piece.request.future.done()]:
                 self._start(lane, pieces, losses)
 
@@ -101,18 +102,19 @@ class Batcher:
         (layer, source), started = pieces[0].request.kind, time.monotonic()
         columns = zip(*([array[rows] for array in request.call.arrays] for request, rows in pieces), strict=True)
         arrays = [column[0] if len(column) == 1 else np.concatenate(column) for column in columns]
-        step = Step(layer, source, bucket_for(len(arrays[0]), self._geometry.buckets), len(arrays[0]))
-        placement = lane.replica.placements.get(layer, self._geometry.placement)
+        step = Step(layer, source, bucket_for(len(arrays[0]), self._layout.buckets))
+        tokens = len(arrays[0])
+        placement = lane.replica.placements.get(layer, self._layout.placements[layer])
 
         def finish(result: asyncio.Future[Any]) -> None:
             now = time.monotonic()
             seconds, lane.last_finished = now - max(started, lane.last_finished), now
-            lane.running.remove(step.tokens)
+            lane.running.remove(tokens)
             if result.cancelled():
                 return
             try:
-                y, load = result.result()
-                (self.load.add_later if step.tokens <= _SMALL_STEP else self.load.add)(layer, load, placement)
+                y, pairs, sampled = result.result()
+                (self.load.add_later if tokens <= _SMALL_STEP else self.load.add)(layer, pairs, sampled, placement)
             except StepLost as error:
                 self._rerun(pieces, losses + error.suspect, error)
             except Exception:
@@ -120,18 +122,18 @@ class Batcher:
                 for request, _ in pieces:
                     _fail(request, InternalError("a step failed; see the server's log"))
             else:
-                self._count(step, seconds)
+                self._count(step, tokens, seconds)
                 self._deliver(pieces, y, started)
             self.replicas_changed()
 
-        lane.running.append(step.tokens)
+        lane.running.append(tokens)
         asyncio.ensure_future(lane.replica.run(step, arrays)).add_done_callback(finish)
 
-    def _count(self, step: Step, seconds: float) -> None:
+    def _count(self, step: Step, tokens: int, seconds: float) -> None:
         meters = self._meters
         meters.steps += 1
-        meters.tokens += step.tokens
-        meters.padding_tokens += step.bucket - step.tokens
+        meters.tokens += tokens
+        meters.padding_tokens += step.bucket - tokens
         meters.step_seconds.add(seconds)
 
     def _deliver(self, pieces: list[Piece], y: np.ndarray, started: float) -> None:

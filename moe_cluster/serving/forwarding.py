@@ -10,10 +10,10 @@ import numpy as np
 from moe_cluster.arrays import FLOATS
 from moe_cluster.calls import Description, Inputs, Limits, check_call
 from moe_cluster.errors import CancelledError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
+from moe_cluster.monitoring.meters import Meters
 from moe_cluster.serving.admission import Admission, Ticket
 from moe_cluster.serving.batcher import Batcher
-from moe_cluster.serving.meters import Meters
-from moe_cluster.serving.waiting import Answer, Terms
+from moe_cluster.serving.queue import Answer, Caller
 from moe_cluster.wire import fp8
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import error_reply
@@ -93,8 +93,8 @@ class Forwarding:
         if x.dtype == fp8.FP8:
             inputs = inputs._replace(x=fp8.unpack(x, dtype))
         timeout = request.timeout_seconds or (context and context.time_remaining())
-        terms = Terms(ticket.client, min(timeout, _LONGEST_TIMEOUT) if timeout else None, request.impatient)
-        return _Accepted(request.id, x.shape, x.dtype, batcher.submit(check_call(info, inputs), terms))
+        caller = Caller(ticket.client, min(timeout, _LONGEST_TIMEOUT) if timeout else None, request.impatient)
+        return _Accepted(request.id, x.shape, x.dtype, batcher.submit(check_call(info, inputs), caller))
 
 
 def _converted_bytes(inputs: Inputs, dtype: np.dtype) -> int:

@@ -1,25 +1,15 @@
 """What the front-end needs of the hosts."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Awaitable, Sequence
+from typing import Protocol
 
 import numpy as np
 
+from moe_cluster.balancing.rebalancer import Movable
 from moe_cluster.errors import UnavailableError
-from moe_cluster.spec import MeshShape
-from moe_cluster.steps import Step
-
-
-@dataclass(frozen=True, eq=False)
-class Geometry:
-    """Fixed for the life of a service, whichever gang runs it."""
-
-    mesh: MeshShape
-    buckets: tuple[int, ...]
-    expert_shards: int  # 1 if every device holds every expert
-    num_experts: int
-    placement: np.ndarray  # the default `expert_of_slot`
+from moe_cluster.monitoring.profiling import Traceable
+from moe_cluster.wire import moe_pb2 as pb
+from moe_cluster.wire.steps import Step, StepResult
 
 
 class StepLost(UnavailableError):
@@ -30,20 +20,9 @@ class StepLost(UnavailableError):
         self.suspect = suspect
 
 
-class Replica(Protocol):
-    placements: dict[int, np.ndarray]  # by layer, where not the default. A step runs under those of when it is begun
+class Replica(Movable, Traceable, Protocol):
+    def run(self, step: Step, arrays: Sequence[np.ndarray]) -> Awaitable[StepResult]:
+        """Computes a step's real rows, or raises `StepLost`. Call it only while the replica is ready."""
 
-    @property
-    def ready(self) -> bool: ...
-
-    def run(self, step: Step, arrays: Sequence[np.ndarray]) -> Awaitable[tuple[np.ndarray, np.ndarray]]:
-        """From the step's real rows to `y[tokens, hidden]` and `load[shards, ...]`, or `StepLost`. Only if `ready`."""
-
-    async def place(self, layer: int, placement: np.ndarray) -> None:
-        """Returns once it serves with this placement or, if its hosts are down, once the next ones will."""
-
-    async def trace(self, until: Callable[[], Awaitable[None]]) -> list[bytes]:
-        """Profiles every host until then. Returns a zip file for each rank."""
-
-    def status(self) -> dict[str, Any]:
-        """The fields of a `Replica` message. Those that come from its hosts are missing while these start."""
+    def status(self) -> pb.Replica:
+        """The fields that come from its hosts are missing while these start."""

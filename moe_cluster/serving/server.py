@@ -10,16 +10,19 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from moe_cluster.balancing.load import LoadCounter
+from moe_cluster.balancing.rebalancer import RebalancePolicy, Rebalancer
 from moe_cluster.calls import Description, Limits
 from moe_cluster.errors import ConfigError
+from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.serving.access import Access
 from moe_cluster.serving.batcher import Batcher
 from moe_cluster.serving.forwarding import Served
-from moe_cluster.serving.load import LoadCounter
-from moe_cluster.serving.rebalancer import Policy, Rebalancer
-from moe_cluster.serving.replica import Geometry, Replica
-from moe_cluster.serving.service import SERVICE_NAME, Service
+from moe_cluster.serving.handlers import SERVICE_NAME, Handlers
+from moe_cluster.serving.replica import Replica
+from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import to_dict
+from moe_cluster.wire.moe_pb2_dicts import StatusReplyDict
 
 log = logging.getLogger(__name__)
 
@@ -51,8 +54,8 @@ class Server:
     async def start(self, model: str, replicas: Sequence[Replica], dashboard: str = "") -> None:
         """Answers health and status from now on, and other calls with `UNAVAILABLE` until `open`."""
         self._replicas = replicas
-        self._service = Service(replicas, self._limits, {"model": model, "dashboard": dashboard})
-        self._grpc[0].add_generic_rpc_handlers([self._service.handlers(self._access)])
+        self._handlers = Handlers(replicas, self._limits, pb.StatusReply(model=model, dashboard=dashboard))
+        self._grpc[0].add_generic_rpc_handlers([self._handlers.handlers(self._access)])
         reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), self._grpc[0])
         await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await self.refresh()
@@ -60,35 +63,39 @@ class Server:
             await server.start()
 
     async def open(
-        self, description: Description, geometry: Geometry, policy: Policy | None = Policy(), batching: bool = True
+        self,
+        description: Description,
+        layout: ServiceLayout,
+        policy: RebalancePolicy | None = RebalancePolicy(),
+        batching: bool = True,
     ) -> None:
         """Without a `policy`, experts never move."""
-        load, forwarding = LoadCounter([info.layer for info in description.layers], geometry), self._service.forwarding
-        self._service.rebalancer = Rebalancer(description, geometry, load, self._replicas, policy) if policy else None
-        forwarding.served = Served(description, Batcher(self._replicas, geometry, load, forwarding.meters, batching))
+        load, forwarding = LoadCounter(layout), self._handlers.forwarding
+        self._handlers.rebalancer = Rebalancer(description, layout, load, self._replicas, policy) if policy else None
+        forwarding.served = Served(description, Batcher(self._replicas, layout, load, forwarding.meters, batching))
         await self.refresh()
 
     async def keep_balanced(self) -> None:
         """Runs until it is cancelled, if the policy is to rebalance unasked."""
-        if self._service.rebalancer:
-            await self._service.rebalancer.watch()
+        if self._handlers.rebalancer:
+            await self._handlers.rebalancer.watch()
 
     async def refresh(self) -> None:
         """Call it whenever a replica has become ready, or ceased to be."""
-        forwarding, states = self._service.forwarding, health_pb2.HealthCheckResponse
+        forwarding, states = self._handlers.forwarding, health_pb2.HealthCheckResponse
         if forwarding.served:
             forwarding.served.batcher.replicas_changed()
         ready = forwarding.served and forwarding.served.batcher.ready and not forwarding.admission.draining
         for name in READINESS:
             await self._health.set(name, states.SERVING if ready else states.NOT_SERVING)
 
-    def status(self) -> dict[str, Any]:
+    def status(self) -> StatusReplyDict:
         """As `Client.status`."""
-        return to_dict(self._service.status())
+        return to_dict(self._handlers.status())
 
     async def drain(self, seconds: float) -> None:
         """Turns new requests away, and waits until the accepted ones have their replies."""
-        admission = self._service.forwarding.admission
+        admission = self._handlers.forwarding.admission
         admission.draining = True
         await self.refresh()
         try:

@@ -80,8 +80,11 @@ def read_description(reply: pb.DescribeReply) -> Description:
     return Description(reply.model, reply.model_type, layers, tuple(reply.buckets), Limits(**fields["limits"]))
 
 
-def to_dict(message: Message) -> dict[str, Any]:
-    """Every field, by its own name. Protobuf's JSON form would drop zeros and turn 64-bit counts into strings."""
+def to_dict(message: Message) -> Any:
+    """Every field, by its own name, as `moe_pb2_dicts` types it.
+
+    Protobuf's JSON form would drop zeros and turn 64-bit counts into strings.
+    """
 
     def plain(value: Any) -> Any:
         if isinstance(value, Message):

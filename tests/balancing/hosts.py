@@ -1,15 +1,16 @@
-"""An engine over experts in memory, whose scales differ a hundredfold."""
+"""A runtime over experts in memory, whose scales differ a hundredfold."""
 
 from dataclasses import dataclass, field, replace
 
 import jax
 
-from moe_cluster.engine import Engine, EngineOptions
+from moe_cluster.checkpoint.quantize import encode
 from moe_cluster.formats import WeightFormat
 from moe_cluster.layer import Choices, HostLayer
-from moe_cluster.quantize import encode
+from moe_cluster.runtime.host import Runtime
+from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.spec import ExpertSpec, Formats, MeshShape
-from moe_cluster.steps import join_results
+from moe_cluster.wire.steps import join_results, shard_rows
 from tests.layers import layer_spec, random_layer
 
 
@@ -51,16 +52,15 @@ class MemoryModel:
         return Counting(self.layers[layer].router_weights, self.layers[layer].experts)
 
 
-def start_engine(model, mesh, path=Choices(), placements=None):
+def start_runtime(model, mesh, path=Choices(), placements=None):
     shape = MeshShape.parse(mesh)
-    engine = Engine(model, EngineOptions(shape, path, 16, spare_slots=1), jax.devices()[: shape.devices])
-    engine.placements |= placements or {}
+    runtime = Runtime(model, RuntimeOptions(shape, path, 16, spare_slots=1), jax.devices()[: shape.devices])
     for layer in model.specs:
-        engine.load(layer, model.reader(layer))
-    return engine
+        runtime.load(layer, model.reader(layer), (placements or {}).get(layer))
+    return runtime
 
 
-def run_step(engine, step, arrays):
-    role = engine.role
-    shards = {shard: [array[step.rows(shard, role.shards)] for array in arrays] for shard in role.needs}
-    return join_results(engine.run(step, shards))
+def run_step(runtime, step, arrays):
+    role, tokens = runtime.sharding.role, len(arrays[0])
+    shards = {s: [array[shard_rows(tokens, step.bucket // role.shards, s)] for array in arrays] for s in role.needs}
+    return join_results(runtime.run(step, shards))

@@ -1,4 +1,4 @@
-"""Replicas in the layer, and moving experts under a running engine."""
+"""Copies in the layer, and moving experts under a running runtime."""
 
 import importlib.util
 from contextlib import contextmanager
@@ -11,15 +11,15 @@ import pytest
 from moe_cluster.errors import CheckpointError, ConfigError, InternalError
 from moe_cluster.formats import MXFP4, WeightFormat
 from moe_cluster.layer import Choices, make_mesh, make_plan, shard_weights
+from moe_cluster.layer.copies import spread
 from moe_cluster.layer.offline import absent_devices, compile_layer
-from moe_cluster.layer.replicas import spread
 from moe_cluster.spec import MeshShape, Routing
-from moe_cluster.steps import Step
+from moe_cluster.wire.steps import Step
 from tests import reference
-from tests.balancing.hosts import MemoryModel, run_step, start_engine
+from tests.balancing.hosts import MemoryModel, run_step, start_runtime
 from tests.layers import FORMATS, PALLAS_PATHS, PATHS, layer_spec, plan_on, random_layer, random_tokens
 
-STEP = Step(0, "router", 16, 13)
+STEP, TOKENS = Step(0, "router", 16), 13
 EXHAUSTIVE = [pytest.mark.slow, pytest.mark.exhaustive]
 
 
@@ -36,11 +36,11 @@ def no_compiles():
     assert not [event for event in seen if "compile" in event]
 
 
-def check_answer(engine, version):
-    model, x = engine.model, random_tokens(STEP.tokens, engine.plan.spec)
-    y, load = run_step(engine, STEP._replace(placement=version), [x])
+def check_answer(runtime, version):
+    model, x = runtime.model, random_tokens(TOKENS, runtime.sharding.plan.spec)
+    y, pairs, _ = run_step(runtime, STEP._replace(version=version), [x])
     assert reference.row_error(y, reference.layer(x, model.layers[0], model.first_spec)) < 1e-4
-    return load[:, : engine.plan.num_slots].sum(axis=0)
+    return pairs.sum(axis=0)
 
 
 @pytest.mark.parametrize(
@@ -59,48 +59,51 @@ def check_answer(engine, version):
     ids=lambda value: f"{value.backend}-{value.kernel}" if isinstance(value, Choices) else str(value),
 )
 def test_weights_scales_biases_and_the_map_move_together_without_a_compile(mesh, path, format):
-    engine = start_engine(MemoryModel.of(4, format), mesh, path, {0: np.array([0, 1, 3, 2, 3, 0])})
-    assert check_answer(engine, 0).all()  # the loader filled the replicas' slots, and tokens reach them
+    runtime = start_runtime(MemoryModel.of(4, format), mesh, path, {0: np.array([0, 1, 3, 2, 3, 0])})
+    assert check_answer(runtime, 0).all()  # the loader filled the copies' slots, and tokens reach them
     with no_compiles():
-        engine.prepare(0, np.array([2, 3, -1, 1, 0, 3]), 1)
-        assert check_answer(engine, 1)[2] == 0
+        runtime.prepare(0, np.array([2, 3, -1, 1, 0, 3]), 1)
+        assert check_answer(runtime, 1)[2] == 0
 
 
 def test_gmm_tp_has_no_use_for_spare_slots_and_its_experts_still_move():
-    engine = start_engine(MemoryModel.of(4), "attn_dp=2", PATHS["gmm_tp"])
-    before = check_answer(engine, 0)
-    engine.prepare(0, np.array([2, 3, 0, 1]), 1)
-    assert check_answer(engine, 1).tolist() == before[[2, 3, 0, 1]].tolist()
+    runtime = start_runtime(MemoryModel.of(4), "attn_dp=2", PATHS["gmm_tp"])
+    before = check_answer(runtime, 0)
+    runtime.prepare(0, np.array([2, 3, 0, 1]), 1)
+    assert check_answer(runtime, 1).tolist() == before[[2, 3, 0, 1]].tolist()
 
 
 def test_a_layer_changes_only_when_a_step_names_its_version_and_a_fault_changes_nothing(monkeypatch):
-    engine = start_engine(MemoryModel.of(4, layers=(0, 1)), "attn_dp=2")
+    runtime = start_runtime(MemoryModel.of(4, layers=(0, 1)), "attn_dp=2")
     first, second = np.array([0, 1, -1, 2, 3, 0]), np.array([3, 2, 1, -1, 0, 1])
 
     def buffers():
-        return [shard.data.unsafe_buffer_pointer() for shard in engine.weights[0].experts.up.values.addressable_shards]
+        return [
+            shard.data.unsafe_buffer_pointer()
+            for shard in runtime.weights.layers[0].weights.experts.up.values.addressable_shards
+        ]
 
     before = buffers()
-    engine.model.reads.clear()
-    engine.prepare(0, first, 1)
-    assert check_answer(engine, 0)[5] == 0
-    run_step(engine, Step(1, "router", 16, 0, placement=1), [np.zeros((0, 128), np.float32)])
-    assert check_answer(engine, 1)[5] > 0
-    assert engine.model.reads == []  # this host holds every expert
+    runtime.model.reads.clear()
+    runtime.prepare(0, first, 1)
+    assert check_answer(runtime, 0)[5] == 0
+    run_step(runtime, Step(1, "router", 16, version=1), [np.zeros((0, 128), np.float32)])
+    assert check_answer(runtime, 1)[5] > 0
+    assert runtime.model.reads == []  # this host holds every expert
     assert [old == new for old, new in zip(before, buffers(), strict=True)] == [True, False]
 
     def fail(*_):
         raise CheckpointError("the disk has gone")
 
-    engine.prepare(0, second, 2)
+    runtime.prepare(0, second, 2)
     with monkeypatch.context() as patch, pytest.raises(CheckpointError):
         patch.setattr(jax, "device_put", fail)
-        engine.prepare(0, second, 3)
+        runtime.prepare(0, second, 3)
     for version in (2, 3):
-        with pytest.raises(InternalError, match=f"placement {version}, which this host has not prepared"):
-            check_answer(engine, version)
-    check_answer(engine, 1)
-    assert engine.placements[0].tolist() == first.tolist()
+        with pytest.raises(InternalError, match=f"version {version}, which this host has not prepared"):
+            check_answer(runtime, version)
+    check_answer(runtime, 1)
+    assert runtime.weights.layers[0].placement.tolist() == first.tolist()
 
 
 @pytest.mark.parametrize(

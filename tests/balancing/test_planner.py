@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.balance_eplb import eplb
+from moe_cluster.balancing.placement_file import Placements
+from moe_cluster.balancing.planner import Demand, Prices, count_moves, holdings, plan_placement
 from moe_cluster.calls import Description, LayerInfo
 from moe_cluster.errors import ConfigError
-from moe_cluster.planning.balance import Demand, Prices, count_moves, holdings, plan_placement
-from moe_cluster.planning.placement import EMPTY, check_placement, default_placement
-from moe_cluster.planning.placement_file import Placements
 from moe_cluster.planning.shares import device_load, imbalance
+from moe_cluster.planning.slots import EMPTY, check_placement, default_placement
 from tests.layers import layer_spec
 
 NO_ROUTES = np.zeros((0, 2), int)
@@ -89,7 +89,7 @@ def test_a_file_is_replaced_whole_or_not_at_all(tmp_path, monkeypatch):
     with pytest.raises(ConfigError, match="No space left"):
         replace(SAVED, mesh="other").write(path)
     assert list(tmp_path.iterdir()) == [path]
-    fitted = Placements.read(path).fitted(LAYERS[1:], "attn_dp=2", (2, 3))
+    fitted = Placements.read(path).fitted(LAYERS[1:], "attn_dp=2", {info.layer: (2, 3) for info in LAYERS})
     assert {layer: placement.tolist() for layer, placement in fitted.items()} == {3: [0, 1, EMPTY, 2, 3, 0]}
 
 
@@ -113,4 +113,4 @@ def test_a_file_that_does_not_fit_is_refused_with_the_reason(tmp_path, changes, 
     stored = json.loads(path.read_text())
     path.write_text(json.dumps(stored | {"layers": [stored["layers"][0] | changes]} | changes))
     with pytest.raises(ConfigError, match=cause):
-        Placements.read(path).fitted(LAYERS, "attn_dp=2", (2, 3))
+        Placements.read(path).fitted(LAYERS, "attn_dp=2", {info.layer: (2, 3) for info in LAYERS})

@@ -5,18 +5,18 @@ import asyncio
 import numpy as np
 import pytest
 
+from moe_cluster import ServiceConfig
+from moe_cluster.balancing.demand import Window
+from moe_cluster.balancing.load import LoadCounter
+from moe_cluster.balancing.rebalancer import RebalancePolicy, Rebalancer
 from moe_cluster.calls import Description, LayerInfo
-from moe_cluster.cli.balancing import policy_from
-from moe_cluster.cli.main import parse
 from moe_cluster.errors import CheckpointError, ConfigError
-from moe_cluster.planning.placement import default_placement, slot_of_expert
-from moe_cluster.serving.demand import Window
-from moe_cluster.serving.load import LoadCounter
-from moe_cluster.serving.rebalancer import Policy, Rebalancer
-from moe_cluster.serving.replica import Geometry
+from moe_cluster.planning.layout import ServiceLayout
+from moe_cluster.planning.slots import default_placement, slot_of_expert
 from moe_cluster.spec import MeshShape
-from moe_cluster.steps import Step
-from tests.balancing.hosts import MemoryModel, run_step, start_engine
+from moe_cluster.wire.codec import to_dict
+from moe_cluster.wire.steps import Step
+from tests.balancing.hosts import MemoryModel, run_step, start_runtime
 from tests.layers import layer_spec, random_tokens
 
 INFOS = tuple(LayerInfo.of(layer, layer_spec(num_experts=4)) for layer in (0, 1))
@@ -40,34 +40,34 @@ class Hosts:
 class Front:
     """Two layers of four experts, on two devices."""
 
-    def __init__(self, replicas=1, policy=Policy(window_tokens=200)):
-        self.geometry = Geometry(MeshShape(expert=2), (16,), 2, 4, default_placement(4, 2))
-        self.load, self.replicas = LoadCounter([0, 1], self.geometry), [Hosts() for _ in range(replicas)]
+    def __init__(self, replicas=1, policy=RebalancePolicy(window_tokens=200)):
+        self.layout = ServiceLayout(MeshShape(expert=2), (16,), 2, dict.fromkeys((0, 1), default_placement(4, 2)))
+        self.load, self.replicas = LoadCounter(self.layout), [Hosts() for _ in range(replicas)]
         model = Description("tiny", "mixtral", INFOS, (16,))
-        self.rebalancer = Rebalancer(model, self.geometry, self.load, self.replicas, policy)
+        self.rebalancer = Rebalancer(model, self.layout, self.load, self.replicas, policy)
 
     def serve(self, counts, layer=0):
-        placement = self.replicas[0].placements.get(layer, self.geometry.placement)
-        self.load.add(layer, np.array(counts)[placement][None], placement)
+        placement = self.replicas[0].placements.get(layer, self.layout.placements[layer])
+        self.load.add(layer, np.array(counts)[placement][None], np.zeros(0, int), placement)
 
     def device_load(self):
-        return self.load.status()[0]["device_load"]
+        return self.load.status()[0].device_load
 
 
 def test_a_real_steps_load_and_sample_are_by_the_models_own_ids():
     placement = np.array([2, 3, 0, 1, -1, 0])
-    engine = start_engine(MemoryModel.of(4), "attn_dp=2", placements={0: placement})
-    load = LoadCounter([0], Geometry(engine.shape, engine.buckets, 2, 4, engine.plan.default_placement))
+    runtime = start_runtime(MemoryModel.of(4), "attn_dp=2", placements={0: placement})
+    load = LoadCounter(runtime.sharding.service_layout())
     load.windows[0] = Window(INFOS[0], 1000)
     ids = np.array([[0, 1]] * 5 + [[0, 3]] * 5 + [[2, -1]], np.int32)
-    arrays = [random_tokens(len(ids), engine.plan.spec), ids, np.ones(ids.shape, np.float32)]
+    arrays = [random_tokens(len(ids), runtime.sharding.plan.spec), ids, np.ones(ids.shape, np.float32)]
 
-    load.add(0, run_step(engine, Step(0, "topk", 16, len(ids)), arrays)[1], placement)
+    load.add(0, *run_step(runtime, Step(0, "topk", 16), arrays)[1:], placement)
 
     demand, status = load.windows[0].demand(), load.status()[0]
-    assert demand.counts.tolist() == status["expert_load"] == [10, 5, 1, 5]
+    assert demand.counts.tolist() == status.expert_load == [10, 5, 1, 5]
     assert demand.routes.tolist() == ids.tolist()
-    assert sorted(status["device_load"]) == [10, 11]
+    assert sorted(status.device_load) == [10, 11]
 
 
 def test_the_window_halves_with_each_half_life_of_tokens():
@@ -82,13 +82,13 @@ def test_a_dry_run_changes_nothing_and_the_real_one_makes_its_moves_on_every_rep
     async def scenario():
         front = Front(replicas=2)
         front.serve(LOW)
-        dry = await front.rebalancer.rebalance(dry_run=True)
+        dry = to_dict(await front.rebalancer.rebalance(dry_run=True))
         assert (front.replicas[0].placed, front.device_load()) == ([], [3800, 200])
         plan, idle = dry["layers"]
         assert (plan["imbalance_before"], plan["imbalance_after"], len(plan["moves"])) == (1.9, 1, 2)
         assert (idle["pairs"], idle["moves"]) == (0, [])
 
-        assert (await front.rebalancer.rebalance(dry_run=False))["layers"] == dry["layers"]
+        assert to_dict(await front.rebalancer.rebalance(dry_run=False))["layers"] == dry["layers"]
         front.serve(LOW)
         assert front.device_load() == [2000, 2000]
         await front.rebalancer.rebalance(dry_run=False)
@@ -124,7 +124,7 @@ def test_when_its_caller_leaves_it_finishes_the_layer_and_stops():
             await asyncio.sleep(0.001)
         call.cancel()
         asyncio.get_running_loop().call_later(0.05, hosts.gate.set)
-        reply = await front.rebalancer.rebalance(dry_run=True)
+        reply = to_dict(await front.rebalancer.rebalance(dry_run=True))
         assert [len(plan["moves"]) for plan in reply["layers"]] == [0, 2]
         assert (call.cancelled(), hosts.placed) == (True, [0])
 
@@ -156,7 +156,7 @@ def test_by_itself_it_moves_experts_only_for_a_lasting_imbalance(traffic, moves)
 
 def test_the_watch_outlives_a_fault_and_follows_a_lasting_change(caplog):
     async def scenario():
-        front = Front(policy=Policy(1.2, interval=0.001, window_tokens=200))
+        front = Front(policy=RebalancePolicy(1.2, interval=0.001, window_tokens=200))
         (hosts,), watch = front.replicas, asyncio.create_task(front.rebalancer.watch())
 
         async def serve_until_placed(counts, times):
@@ -176,8 +176,7 @@ def test_the_watch_outlives_a_fault_and_follows_a_lasting_change(caplog):
     assert "the bucket has gone" in caplog.text
 
 
-@pytest.mark.parametrize("flags", [["--spare-slots", "1"], ["--rebalance-above", "1.2"]])
-def test_deterministic_excludes_it(flags):
-    assert policy_from(parse(["serve", "model", "--deterministic"])) is None
-    with pytest.raises(ConfigError, match=f"--deterministic excludes {flags[0]}"):
-        policy_from(parse(["serve", "model", "--deterministic", *flags]))
+@pytest.mark.parametrize("setting", ["spare_slots", "rebalance_above"])
+def test_deterministic_excludes_it(setting):
+    with pytest.raises(ConfigError, match=f"--deterministic excludes --{setting.replace('_', '-')}"):
+        ServiceConfig("model", deterministic=True, **{setting: 2})

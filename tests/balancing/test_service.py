@@ -11,12 +11,13 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
+from moe_cluster.balancing.placement_file import Placements
 from moe_cluster.calls import Description
 from moe_cluster.checkpoint import ModelOptions, open_model
-from moe_cluster.cli.balancing import starting_placements
 from moe_cluster.cli.main import parse
+from moe_cluster.cli.serve import config_from
 from moe_cluster.errors import ConfigError
-from moe_cluster.planning.placement_file import Placements
+from moe_cluster.service.checks import starting_placements
 from moe_cluster.spec import MeshShape
 from tests import reference
 from tests.checkpoints import edit_tensors, write_tiny
@@ -106,7 +107,9 @@ def test_it_starts_from_a_file_and_the_command_evens_the_load_and_saves_the_resu
     layer = service.client.status()["layers"][0]
     assert (layer["device_load"], layer["expert_load"]) == ([0, 0], [128] * 3 + [0] * 5)
     assert send(service, [0, 1, 2]) == [96, 96]
-    saved = Placements.read(tmp_path / "saved.json").fitted(model.layer_infos(), MESH, (2, 5))
+    saved = Placements.read(tmp_path / "saved.json").fitted(
+        model.layer_infos(), MESH, dict.fromkeys(model.specs, (2, 5))
+    )
     assert [placement.tolist() for placement in saved.values()] == [plan["placement"] for plan in reply["layers"]]
 
 
@@ -151,7 +154,7 @@ def test_it_rebalances_two_replicas_by_itself(model):
 
 def test_a_file_for_another_mesh_is_refused_or_left_to_hosts_that_alone_know_their_devices(model, tmp_path):
     path = save_start(model, tmp_path / "placements.json", "data=1,attn_dp=1,expert=2,model=1")
-    options = parse(["serve", model.name, *map(str, FLAGS), "--placement", str(path)])
+    options = config_from(parse(["serve", model.name, *map(str, FLAGS), "--placement", str(path)]))
     with pytest.raises(ConfigError, match="the placements are for the mesh"):
         starting_placements(options, model, MeshShape(attn_dp=2))
     assert starting_placements(options, model, None)[0] == MeshShape(expert=2)

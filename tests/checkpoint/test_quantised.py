@@ -11,8 +11,8 @@ import transformers
 
 import moe_cluster
 from moe_cluster.checkpoint import ModelOptions, open_model
+from moe_cluster.checkpoint.quantize import TARGETS, encode
 from moe_cluster.formats import MXFP4
-from moe_cluster.quantize import TARGETS, encode
 from tests.checkpoints import (
     block_output,
     edit_config,
@@ -207,7 +207,7 @@ def test_quantising_at_load_shrinks_the_weights_and_is_the_same_on_any_mesh(tmp_
     plain = moe_cluster.load(tmp_path, dtype="bfloat16", mesh=MESHES[0])
     alone, split = (moe_cluster.load(tmp_path, quantize=quantize, mesh=mesh) for mesh in MESHES)
 
-    assert alone.engine.weight_bytes <= share * plain.engine.weight_bytes
+    assert alone.runtime.weights.bytes_per_device <= share * plain.runtime.weights.bytes_per_device
     assert row_error(alone.forward(0, x), block_output(moe_blocks(model)[0], x)) < error
     assert row_error(split.forward(0, x), alone.forward(0, x)) < 1e-5
 

@@ -14,11 +14,13 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reas
 
 HOST = """
 import json, re, sys
-from moe_cluster.actors.jax_group import Group, join
+from moe_cluster.actors.jax_group import join
+from moe_cluster.actors.gang_spec import Group
 from moe_cluster.checkpoint import open_model
-from moe_cluster.engine import Engine, EngineOptions
+from moe_cluster.runtime.host import Runtime
+from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.layer import Choices
-from moe_cluster.trials import Trials
+from moe_cluster.runtime.warmup.host import Warmup
 
 def memory(field):
     return 1024 * int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
@@ -26,9 +28,9 @@ def memory(field):
 name, backend, coordinator, cache, rank = sys.argv[1:]
 join(Group(coordinator, 2, "cpu", 2, cache, 120), int(rank), "127.0.0.1")
 model = open_model(name)
-engine = Engine(model, EngineOptions(choices=Choices(backend)))
+runtime = Runtime(model, RuntimeOptions(choices=Choices(backend)))
 before = memory("VmRSS")
-Trials(engine).load(True)
+Warmup(runtime, {}).load(True)
 print(json.dumps({"peak": memory("VmHWM") - before, "read": model.bytes_read}))
 """
 LAYER = 32 * 3 * 1024 * 512 * 2

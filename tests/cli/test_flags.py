@@ -3,8 +3,9 @@ import subprocess
 
 import pytest
 
-from moe_cluster import ConfigError
+from moe_cluster import ConfigError, ServiceConfig
 from moe_cluster.cli.main import parse
+from moe_cluster.cli.serve import config_from
 from moe_cluster.spec import MeshShape
 from tests.checkpoints import write_tiny
 from tests.service import COMMAND
@@ -42,7 +43,7 @@ NESTED = {
 
 
 def settings(*arguments):
-    return vars(parse(["serve", *map(str, arguments)])) | {"config": None}
+    return vars(config_from(parse(["serve", *map(str, arguments)])))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -51,6 +52,29 @@ def test_a_config_file_means_what_the_flags_mean(tmp_path, text, encoding):
     (path := tmp_path / "my settings").write_text(text, encoding, newline="\r\n")
     assert settings("--config", path) == settings(*FLAGS)
     assert settings(*FLAGS)["layers"] == (0, 1, 2, 7)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+def test_text_whose_bytes_look_like_tabs_stays_as_it_is(tmp_path, encoding):
+    (path := tmp_path / "c.yaml").write_text("model:\t/data/三उ\n", encoding)
+    assert settings("--config", path)["model"] == "/data/三उ"
+
+
+@pytest.mark.parametrize("name", ["batching", "dashboard"])
+@pytest.mark.parametrize(("line", "value"), [("no-{}: true", False), ("--no_{}: no", True), ("{}: off", False)])
+def test_a_negative_flag_is_a_key_too(tmp_path, name, line, value):
+    (path := tmp_path / "c.yaml").write_text(line.format(name))
+    assert settings("model", "--config", path)[name] is value
+    assert settings("model", "--config", path, f"--{name}")[name] is True
+
+
+def test_python_values_mean_what_the_flags_mean():
+    config = ServiceConfig("org/model", hosts=2, mesh={"attn_dp": 2}, layers=[0, 1, 2, 7], revision="1.10")
+    assert vars(config) | {"dashboard": False} == settings(*FLAGS)
+    assert ServiceConfig(**vars(config)) == config
+    for wrong in ({"hosts": 1.5}, {"hosts": True}, {"layers": []}, {"step_timeout": float("nan")}, {"batching": 2}):
+        with pytest.raises(ConfigError, match=f"{next(iter(wrong)).replace('_', '-')}: expected"):
+            ServiceConfig("org/model", **wrong)
 
 
 def test_the_command_line_wins_over_the_file(tmp_path):
@@ -67,6 +91,8 @@ def test_the_command_line_wins_over_the_file(tmp_path):
         ("backend: fast", "backend: expected one of auto"),
         ("insecure: maybe", "insecure: expected true or false"),
         ("hosts: 1\nhosts: 2", "line 2 sets hosts again"),
+        ("batching: on\nno-batching: on", "batching is set twice"),
+        ("no-hosts: 2", "unknown setting 'no-hosts'"),
         ("version: 2", "version 2"),
         ("hosts = 2", "expected settings such as"),
         ("hosts: [", "not valid YAML"),

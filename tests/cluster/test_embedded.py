@@ -22,10 +22,10 @@ pytestmark = pytest.mark.xdist_group("embedded")
 
 # As a TPU slice may, give JAX's process ids out in another order than the ranks.
 PERMUTED = """
-import dataclasses
-from moe_cluster.cli import launch, main
-usual = launch.gang_spec
-launch.gang_spec = lambda *arguments: dataclasses.replace(usual(*arguments), process_ids=(1, 0))
+import functools
+from moe_cluster.cli import main
+from moe_cluster.service import checks
+checks.GangSpec = functools.partial(checks.GangSpec, process_ids=(1, 0))
 main.main()
 """
 

@@ -146,7 +146,7 @@ def test_no_routed_row_at_all(kernel):
 
 @pytest.mark.parametrize(
     ("name", "platform", "cause"),
-    [("cuda", "cpu", "kernel must be"), ("cpu:mmx", "cpu", "cannot run 'mmx'"), ("cpu", "gpu", "cannot run on gpu")],
+    [("cpu:mmx", "cpu", "cannot run 'mmx'"), ("cpu", "gpu", "cannot run on gpu")],
 )
 def test_a_kernel_that_cannot_run_is_refused(name, platform, cause):
     with pytest.raises(ConfigError, match=cause):

@@ -6,7 +6,7 @@ import pytest
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.layer import TopK, moe, shard_weights
-from moe_cluster.layer.forward import step
+from moe_cluster.layer.forward import prefix_counts, step
 from moe_cluster.spec import ExpertSpec, Routing
 from tests import reference
 from tests.layers import and_fused_ep, every_path, layer_spec, plan_on, random_layer, random_tokens
@@ -27,7 +27,9 @@ def test_junk_in_padding_rows_reaches_neither_answers_nor_load(path):
     expected = reference.routed(x[:1], host.experts, plan.spec.experts, *routes)
     x[1:], routes.weights[1:] = np.nan, np.nan
 
-    y, load = jax.jit(step, static_argnums=2)(x, shard_weights(host, plan), plan, routes, np.int32(1))
+    y, load, _ = jax.jit(step, static_argnums=2)(
+        x, shard_weights(host, plan), plan, routes, prefix_counts(1, len(x), plan)
+    )
 
     assert reference.row_error(y[:1], expected) < 1e-4
     assert (np.asarray(y)[1:] == 0).all()

@@ -14,7 +14,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from benchmarks.tpu import memory
 from moe_cluster.layer import TopK, all_to_all, shard_weights
-from moe_cluster.layer.forward import step
+from moe_cluster.layer.forward import prefix_counts, step
 from moe_cluster.planning.traffic import sent_bytes
 from moe_cluster.spec import ExpertSpec, MeshShape
 from tests.layers import PALLAS_PATHS, PATHS, layer_spec, plan_on, random_layer, random_tokens
@@ -77,7 +77,11 @@ def test_sent_bytes_are_those_of_a_run(path, mesh, monkeypatch):
     weights, x = shard_weights(random_layer(LAYER), plan), random_tokens(len(ids), LAYER)
     sent = count_bytes(monkeypatch, plan)
 
-    run = jax.jit(lambda *arrays: step(*arrays, plan, TopK(ids, np.ones(ids.shape, np.float32)), len(ids)))
+    run = jax.jit(
+        lambda *arrays: step(
+            *arrays, plan, TopK(ids, np.ones(ids.shape, np.float32)), prefix_counts(len(ids), len(ids), plan)
+        )
+    )
     jax.block_until_ready(run(x, weights))
     jax.effects_barrier()
 

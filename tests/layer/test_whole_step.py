@@ -5,7 +5,7 @@ import pytest
 
 from moe_cluster.kernels.cpu import native
 from moe_cluster.layer import Choices, shard_weights
-from moe_cluster.layer.whole_step import WholeStep, can_run
+from moe_cluster.runtime.runners import whole_step
 from moe_cluster.spec import Activation, ExpertSpec, Formats, Routing
 from tests import reference
 from tests.layers import FORMATS, layer_spec, plan_on, random_layer, random_tokens
@@ -26,7 +26,7 @@ RULES = [
 def prepared(spec):
     host, plan = random_layer(spec), plan_on("attn_dp=1", spec)
     placement = np.arange(spec.num_experts, dtype=np.int32)[::-1]
-    return host, WholeStep(shard_weights(host, plan, placement), plan)
+    return host, whole_step(shard_weights(host, plan, placement), plan)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -46,12 +46,12 @@ def test_every_rule_and_format_from_every_source(rule, format, dtype):
 
     by_routes = step.run("topk", [x, ids, gates])
     for y, expected in (
-        (step.run("router", [x]).y, reference.layer(x, host, spec)),
-        (step.run("logits", [x, logits]).y, reference.layer(x, host, spec, logits)),
-        (by_routes.y, reference.routed(x, host.experts, experts, ids, gates)),
+        (step.run("router", [x])[0], reference.layer(x, host, spec)),
+        (step.run("logits", [x, logits])[0], reference.layer(x, host, spec, logits)),
+        (by_routes[0], reference.routed(x, host.experts, experts, ids, gates)),
     ):
         assert reference.row_error(y, expected) < reference.TOLERANCE[dtype]
-    np.testing.assert_array_equal(by_routes.load[::-1], np.bincount(ids[ids >= 0], minlength=12))
+    np.testing.assert_array_equal(by_routes[1][::-1], np.bincount(ids[ids >= 0], minlength=12))
 
 
 @pytest.mark.parametrize("instruction_set", native.instruction_sets() if native.is_built() else [])
@@ -59,7 +59,7 @@ def test_a_wide_router_and_many_rows_on_every_instruction_set(instruction_set):
     spec = layer_spec(num_experts=70, routing=RULES[1], shared=ExpertSpec(40), shared_gate=True)
     host, plan = random_layer(spec), plan_on("attn_dp=1", spec, Choices(kernel=f"cpu:{instruction_set}"))
     x = random_tokens(403, spec)
-    y, _ = WholeStep(shard_weights(host, plan), plan).run("router", [x])
+    y, _ = whole_step(shard_weights(host, plan), plan).run("router", [x])
     assert reference.row_error(y, reference.layer(x, host, spec)) < 1e-4
 
 
@@ -84,4 +84,4 @@ def test_a_row_that_overflows_spoils_only_itself(rule):
 
 def test_it_is_only_for_one_native_device_that_need_not_be_deterministic():
     others = ("attn_dp=2", Choices()), ("attn_dp=1", Choices(kernel="xla")), ("attn_dp=1", Choices(deterministic=True))
-    assert not any(can_run(plan_on(mesh, layer_spec(), choices)) for mesh, choices in others)
+    assert not any(whole_step(None, plan_on(mesh, layer_spec(), choices)) for mesh, choices in others)

@@ -7,7 +7,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from moe_cluster.serving.series import samples
+from moe_cluster.monitoring.series import samples
 from tests.monitoring.prometheus import Prometheus, needs_prometheus, panel_queries, rules
 from tests.monitoring.statuses import host, status
 from tests.service import wait_until

@@ -10,10 +10,10 @@ import pytest
 
 from moe_cluster import LayerInfo
 from moe_cluster.cli import bench
-from moe_cluster.cli.loops import closed_loop, open_loop
 from moe_cluster.cli.main import parse
-from moe_cluster.cli.workload import make_requests
 from moe_cluster.errors import Error, ResourceExhaustedError
+from moe_cluster.monitoring.loops import closed_loop, open_loop
+from moe_cluster.monitoring.workload import make_requests
 from moe_cluster.spec import Routing
 from tests.serving.conftest import SPEC, front, make_front  # noqa: F401
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from moe_cluster.serving.series import samples
+from moe_cluster.monitoring.series import samples
 from tests.monitoring.statuses import host, status
 
 

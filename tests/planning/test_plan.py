@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from moe_cluster.capacity import Question, lay_out
+from moe_cluster.planning.capacity import Question, lay_out
 from moe_cluster.planning.chips import CHIPS, Slice, slice_of
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
 from moe_cluster.planning.layout import weight_bytes

@@ -2,14 +2,15 @@
 
 import asyncio
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from moe_cluster import AsyncClient, Client, Description, LayerInfo, Limits
 from moe_cluster.planning.buckets import bucket_ladder
+from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.serving.access import Access
-from moe_cluster.serving.replica import Geometry
 from moe_cluster.serving.server import Ports, Server
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
 from moe_cluster.wire import moe_pb2 as pb
@@ -33,18 +34,18 @@ class Adder:
         self.open.set()
 
     async def run(self, step, arrays):
-        self.steps.append(step)
+        self.steps.append(SimpleNamespace(**step._asdict(), tokens=len(arrays[0])))
         await asyncio.to_thread(self.open.wait)
         if failure := self.failure(step, arrays[0]):
             raise failure
-        return arrays[0] + np.float32(step.layer), np.zeros((1, 8), np.int32)
+        return arrays[0] + np.float32(step.layer), np.zeros((1, 8), np.int32), np.zeros(0, np.int32)
 
     async def trace(self, until):
         await until()
         return [b"rank 0"]
 
     def status(self):
-        return {"state": "ready", "generation": 1}
+        return pb.Replica(state="ready", generation=1)
 
 
 class Front:
@@ -81,7 +82,9 @@ class Front:
         self.description = Description("tiny", "test", tuple(LayerInfo.of(n, SPEC) for n in (1, 3)), buckets, limits)
         self.server = Server(ports, limits, access)
         await self.server.start("tiny", self.replicas)
-        await self.server.open(self.description, Geometry(MeshShape(), buckets, 1, 8, np.arange(8)))
+        await self.server.open(
+            self.description, ServiceLayout(MeshShape(), buckets, 1, dict.fromkeys((1, 3), np.arange(8)))
+        )
 
 
 def hold(front):

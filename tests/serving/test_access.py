@@ -1,5 +1,4 @@
 import logging
-import os
 from dataclasses import replace
 
 import grpc
@@ -7,11 +6,12 @@ import pytest
 
 import moe_cluster
 from moe_cluster import ConfigError, Tls
-from moe_cluster.cli.access import access_from
 from moe_cluster.cli.main import parse
-from moe_cluster.credentials import read_tokens
+from moe_cluster.cli.serve import config_from
+from moe_cluster.service.checks import access_from
 from moe_cluster.serving.access import Access
 from moe_cluster.serving.server import Ports
+from moe_cluster.transport.credentials import read_tokens
 from moe_cluster.wire import moe_pb2 as pb
 from tests.serving.certificates import Authority
 from tests.serving.conftest import rows
@@ -121,7 +121,7 @@ def test_a_bad_token_is_refused_without_being_quoted(tmp_path, text):
 
 def test_listening_beyond_loopback_needs_a_token_or_mutual_tls_or_a_waiver(authority, monkeypatch):
     def access(*flags):
-        return access_from(parse(["serve", "model", "--listen", "0.0.0.0", *map(str, flags)]))
+        return access_from(config_from(parse(["serve", "model", "--listen", "0.0.0.0", *map(str, flags)])))
 
     tls = authority.issue("moe.test")
     one_way = "--tls-cert", tls.cert, "--tls-key", tls.key
@@ -131,7 +131,7 @@ def test_listening_beyond_loopback_needs_a_token_or_mutual_tls_or_a_waiver(autho
     assert access(*one_way, "--tls-client-ca", authority.file).knows_its_clients
     assert access("--insecure") == Access()
     monkeypatch.setenv("MOE_CLUSTER_TOKEN", NEW)
-    assert (access().tokens, os.environ.get("MOE_CLUSTER_TOKEN")) == ((NEW,), None)
+    assert access().tokens == (NEW,)
     monkeypatch.setenv("MOE_CLUSTER_TOKEN", "")
     with pytest.raises(ConfigError, match="MOE_CLUSTER_TOKEN: holds no token"):
         access("--insecure")

@@ -5,8 +5,6 @@ from hypothesis import strategies as st
 
 import moe_cluster
 from moe_cluster.planning.buckets import bucket_for, bucket_ladder
-from moe_cluster.serving.load import LoadCounter
-from moe_cluster.serving.replica import Geometry
 from moe_cluster.spec import MeshShape
 from tests.service import wait_until
 from tests.serving.conftest import hold, rows
@@ -102,23 +100,3 @@ def test_a_failed_step_fails_its_calls_and_not_the_next(front):
         front.client.forward(1, rows(300))
     front.replica.failure = lambda *_: None
     np.testing.assert_array_equal(front.client.forward(1, rows(2)), rows(2) + 1)
-
-
-def test_load_is_reported_by_expert_and_by_device():
-    mesh = MeshShape(data=2, attn_dp=2, model=2)
-    counter = LoadCounter(
-        [7], Geometry(mesh, (16,), expert_shards=2, num_experts=3, placement=(placement := np.array([0, 1, 2, -1])))
-    )
-    counter.add(7, np.array([[1, 2, 3, 0], [10, 0, 0, 0], [0, 0, 100, 0], [0, 0, 0, 0]]), placement)
-    assert counter.status() == [
-        {"layer": 7, "expert_load": [11, 2, 103], "device_load": [13, 13, 3, 3, 0, 0, 100, 100]}
-    ]
-
-
-def test_small_steps_that_are_counted_later_read_the_same():
-    mesh, placements = MeshShape(attn_dp=2), [np.array([0, 1, 2, 3]), np.array([3, 2, 1, 0])]
-    now, later = (LoadCounter([0], Geometry(mesh, (16,), 2, 4, placements[0])) for _ in range(2))
-    for step, load in enumerate(np.random.default_rng(0).integers(0, 4, (100, 2, 6), np.int32)):
-        now.add(0, load, placements[step >= 70])
-        later.add_later(0, load, placements[step >= 70])
-    assert later.status() == now.status()

@@ -8,17 +8,17 @@ from hypothesis import strategies as st
 from benchmarks.tpu import timing
 from benchmarks.tpu.bundles import Loop, innermost_loops
 from benchmarks.tpu.models import MODELS, in_format
+from moe_cluster.checkpoint.quantize import TARGETS
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import WeightFormat
 from moe_cluster.kernels.contract import ExpertWeights, Projection
-from moe_cluster.kernels.tpu.tiles import MIB, Limits, choose_tiles
+from moe_cluster.kernels.tpu.tiles import MIB, TileLimits, choose_tiles
 from moe_cluster.layer import Choices, abstract_weights
 from moe_cluster.planning.layout import weight_bytes
-from moe_cluster.quantize import TARGETS
 from moe_cluster.spec import MeshShape
 from tests.layers import layer_spec, plan_on
 
-SMALLEST_VMEM = Limits(vmem_bytes=60 * MIB)
+SMALLEST_VMEM = TileLimits(vmem_bytes=60 * MIB)
 
 
 def nbytes(tree):

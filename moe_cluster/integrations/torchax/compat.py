@@ -8,13 +8,18 @@ from typing import Any
 
 import torch
 
+from moe_cluster.errors import require_private_names
+
+_TORCH = "'torch<3'"
 _NAMED = re.compile("dimname|(^|_)names($|_)", re.IGNORECASE)
 
 
 @contextmanager
 def _placeholders_for_named_operators() -> Iterator[None]:
     """Each is a key in a table, and matches no operator that can be called."""
+    require_private_names(torch._ops, "OpOverloadPacket", library=_TORCH)
     packet = torch._ops.OpOverloadPacket
+    require_private_names(packet, "__getattr__", library=_TORCH)
     look_up = packet.__getattr__
     packet.__getattr__ = lambda self, name: object() if _NAMED.search(name) else look_up(self, name)
     try:

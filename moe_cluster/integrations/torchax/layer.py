@@ -11,8 +11,8 @@ from torch import Tensor
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.integrations.torchax.compat import torchax
 from moe_cluster.integrations.torchax.weights import StackedExperts, to_host
-from moe_cluster.layer import Choices, TopK, make_plan, moe, shard_weights
-from moe_cluster.spec import ComputeDtype, MeshRoles, Routing
+from moe_cluster.layer import TopK, make_plan, moe, shard_weights
+from moe_cluster.spec import Choices, ComputeDtype, MeshRoles, Routing
 
 
 class ShardedMoE(torch.nn.Module):

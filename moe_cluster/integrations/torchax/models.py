@@ -8,12 +8,10 @@ from jax.sharding import Mesh
 from moe_cluster.checkpoint import Config
 from moe_cluster.checkpoint.families import BUILT_IN
 from moe_cluster.checkpoint.family import find_family
-from moe_cluster.errors import ConfigError
-from moe_cluster.extras import needs_extra
+from moe_cluster.errors import ConfigError, needs_extra
 from moe_cluster.integrations.torchax.layer import ShardedMoE, place
 from moe_cluster.integrations.torchax.weights import StackedExperts
-from moe_cluster.layer import Choices
-from moe_cluster.spec import MeshRoles, Routing
+from moe_cluster.spec import Choices, MeshRoles, Routing
 
 
 class _Experts(ShardedMoE):

@@ -11,8 +11,8 @@ from torch import Tensor
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import STORAGE, Element, Matrix, WeightFormat
 from moe_cluster.integrations.torchax.compat import torchax
-from moe_cluster.layer import Expert, HostLayer, RouterWeights
 from moe_cluster.spec import Activation, ComputeDtype, ExpertSpec, Formats, GatesOn, LayerSpec, Routing
+from moe_cluster.weights import Expert, HostLayer, RouterWeights
 
 _ELEMENTS: dict[torch.dtype, Element] = {
     torch.float32: "float32",

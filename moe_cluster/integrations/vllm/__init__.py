@@ -11,6 +11,7 @@ from moe_cluster.errors import ConfigError
 ADDRESS = "MOE_CLUSTER_ADDRESS"
 LOCAL = "local"
 SUPPORTED_RELEASE = "0.32"  # the hooks are private, and change between releases
+REQUIREMENT = f"'vllm=={SUPPORTED_RELEASE}.*'"
 
 
 def register() -> None:
@@ -39,5 +40,5 @@ def _require_supported_vllm() -> None:
     if not vllm.__version__.startswith(f"{SUPPORTED_RELEASE}."):
         raise ConfigError(
             f"the moe-cluster plugin works with vLLM {SUPPORTED_RELEASE}, and this is {vllm.__version__}; "
-            f"install 'vllm=={SUPPORTED_RELEASE}.*' or unset {ADDRESS}"
+            f"install {REQUIREMENT} or unset {ADDRESS}"
         )

@@ -13,11 +13,11 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import moe_cluster
 from moe_cluster.calls import Experts, router_fingerprint
-from moe_cluster.credentials import TOKEN_VARIABLE, Tls
-from moe_cluster.errors import ConfigError
+from moe_cluster.errors import ConfigError, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer
-from moe_cluster.integrations.vllm import ADDRESS, LOCAL, settings
+from moe_cluster.integrations.vllm import ADDRESS, LOCAL, REQUIREMENT, settings
 from moe_cluster.integrations.vllm.method import ClusterMethod
+from moe_cluster.transport.credentials import TOKEN_VARIABLE, Tls
 
 _FORMATS = ("auto", "hf", "safetensors", "dummy")
 _EXPERT_TENSOR = re.compile(r"\blayers\.(\d+)\.(?:(?:\w+\.)?experts|block_sparse_moe\.(?:in|out)put_linear)\.")
@@ -70,7 +70,7 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
 
     def _open(self, model_config: Any) -> Experts:
         if self._address != LOCAL:
-            return connect(self._address, **_access())
+            return connect(self._address, *_access())
         return moe_cluster.load(
             model_config.model,
             self._methods,
@@ -107,6 +107,8 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
 
 def install(address: str) -> None:
     """For every format, so that none can load a model past the checks."""
+    require_private_names(model_loader, "_LOAD_FORMAT_TO_MODEL_LOADER", library=REQUIREMENT)
+    require_private_names(model_loader.DefaultModelLoader, "_get_weights_iterator", library=REQUIREMENT)
     loaders = model_loader._LOAD_FORMAT_TO_MODEL_LOADER
     loaders.update(dict.fromkeys(loaders, partial(ExpertlessLoader, address)))
 
@@ -140,6 +142,6 @@ def _escaped(what: str) -> ConfigError:
     return ConfigError(f"{what} escaped the moe-cluster plugin: vLLM would compute its experts itself; unset {ADDRESS}")
 
 
-def _access() -> dict[str, Any]:
+def _access() -> tuple[str | None, Tls | None]:
     tls = Tls(*(os.environ.get(f"MOE_CLUSTER_TLS_{part}") or None for part in ("CA", "CERT", "KEY", "SERVER_NAME")))
-    return {"token": os.environ.get(TOKEN_VARIABLE), "tls": None if tls == Tls() else tls}
+    return os.environ.get(TOKEN_VARIABLE), None if tls == Tls() else tls

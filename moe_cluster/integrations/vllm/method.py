@@ -11,8 +11,9 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 
 from moe_cluster.calls import Experts
-from moe_cluster.errors import ConfigError
+from moe_cluster.errors import ConfigError, require_private_names
 from moe_cluster.integrations.contract import routed_experts
+from moe_cluster.integrations.vllm import REQUIREMENT
 
 
 class ClusterMethod(FusedMoEMethodBase):
@@ -82,5 +83,6 @@ def _(x: torch.Tensor, ids: torch.Tensor, weights: torch.Tensor, layer_name: str
 
 
 def install() -> None:
+    require_private_names(RoutedExperts, "_get_quant_method", library=REQUIREMENT)
     # On the base class: `register_oot` matches exact names, and so misses gpt-oss's subclass and any later one.
     RoutedExperts._get_quant_method = lambda layer, prefix, quant_config, moe: ClusterMethod(prefix, moe)

@@ -13,8 +13,9 @@ from jaxtyping import Array, Float
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import Matrix, round_up
-from moe_cluster.kernels.contract import Expert, ExpertWeights, Projection, Routes
+from moe_cluster.kernels.contract import ExpertWeights, Projection, Routes
 from moe_cluster.spec import ExpertSpec
+from moe_cluster.weights import Expert
 
 NOT_BUILT = "the native CPU kernel was not built (install a C++ compiler, then reinstall moe-cluster)"
 

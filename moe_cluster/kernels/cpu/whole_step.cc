@@ -11,7 +11,7 @@
 namespace moe {
 namespace {
 
-// These three agree with layer/whole_step.py.
+// These three agree with whole_step.py.
 struct Stack {
   Projection gate, up, down;
   int32_t activation, gates_on_input, slots;  // no slots: no such expert

@@ -51,7 +51,7 @@ class Manifest(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Geometry:
+class FusedConfig:
     """All that is static in a fused call."""
 
     spec: ExpertSpec
@@ -75,9 +75,9 @@ class Load(NamedTuple):
     buffers: Buffers
 
 
-def choose_geometry(
+def choose_config(
     axes: tuple[str, ...], load: Load, weights: ExpertWeights[Array], spec: ExpertSpec, kernel: PallasKernel
-) -> Geometry:
+) -> FusedConfig:
     limits, devices, slots = kernel.chip_limits(), lax.axis_size(axes), len(weights.gate.values)
     pairs, row_bytes = load.tokens * load.top_k, load.row.size * load.row.dtype.itemsize
     slots_per_wave = -(-slots // min(max(pairs // limits.wave_rows, 1), _MOST_WAVES))
@@ -88,7 +88,9 @@ def choose_geometry(
     limits = replace(limits, vmem_bytes=limits.vmem_bytes - taken)
     tiles = choose_tiles(weights, load.row.dtype, load.tokens * devices, pairs / slots, limits)
     waves, per_token = -(-slots // slots_per_wave), min(load.top_k, devices)
-    return Geometry(spec, kernel, axes, devices, slots_per_wave, waves, per_token, load.buffers, inbox_in_vmem, tiles)
+    return FusedConfig(
+        spec, kernel, axes, devices, slots_per_wave, waves, per_token, load.buffers, inbox_in_vmem, tiles
+    )
 
 
 class Round(NamedTuple):
@@ -97,22 +99,22 @@ class Round(NamedTuple):
 
 
 def run_round(
-    tokens: Float[Array, "n S 128"], round: Round, weights: ExpertWeights[Array], geometry: Geometry
+    tokens: Float[Array, "n S 128"], round: Round, weights: ExpertWeights[Array], config: FusedConfig
 ) -> Float[Array, "n S 128"]:
     """Replaces the round's tokens with their results, in place, and leaves the others."""
 
     def body(
         _same: Ref, round: Round, weights: ExpertWeights[Ref], tokens: Ref, returns: Ref, inbox: Ref, *state: Ref
     ) -> None:
-        exchange = _Exchange(geometry, round.manifest, tokens, inbox, returns, *state)
-        run_experts(round.work, weights, exchange, geometry.spec, geometry.tiles)
+        exchange = _Exchange(config, round.manifest, tokens, inbox, returns, *state)
+        run_experts(round.work, weights, exchange, config.spec, config.tiles)
         exchange.close()
-        _sum_returns(returns, tokens, round.manifest, geometry.rows_per_token)
+        _sum_returns(returns, tokens, round.manifest, config.rows_per_token)
 
     # HBM scratch has to be an output. A kernel's outputs come before its scratch, so `inbox` is either.
-    row, buffers = tokens.shape[1:], geometry.buffers
-    in_hbm = [len(tokens), buffers.send] + [buffers.receive] * (not geometry.inbox_in_vmem)
-    in_vmem = [pltpu.VMEM((buffers.receive, *row), tokens.dtype)] * geometry.inbox_in_vmem
+    row, buffers = tokens.shape[1:], config.buffers
+    in_hbm = [len(tokens), buffers.send] + [buffers.receive] * (not config.inbox_in_vmem)
+    in_vmem = [pltpu.VMEM((buffers.receive, *row), tokens.dtype)] * config.inbox_in_vmem
     dma = pltpu.SemaphoreType.DMA
     tables = Round(jax.tree.map(lambda _: IN_SMEM, round.manifest), Worklist.memory())
     return pl.pallas_call(
@@ -120,17 +122,17 @@ def run_round(
         [jax.ShapeDtypeStruct((rows, *row), tokens.dtype) for rows in in_hbm],
         in_specs=(IN_HBM, tables, jax.tree.map(lambda _: IN_HBM, weights)),
         out_specs=[pl.BlockSpec(memory_space=pltpu.HBM)] * len(in_hbm),
-        scratch_shapes=[*in_vmem, pltpu.SMEM((1,), jnp.int32), dma(()), dma((geometry.waves,)), dma(())],
+        scratch_shapes=[*in_vmem, pltpu.SMEM((1,), jnp.int32), dma(()), dma((config.waves,)), dma(())],
         input_output_aliases={0: 0},
-        **geometry.kernel.call_options("moe_fused", _BARRIER_ID),
+        **config.kernel.call_options("moe_fused", _BARRIER_ID),
     )(tokens, round, weights)[0]
 
 
 @dataclass(frozen=True)
 class _Exchange:
-    """The pipeline's ports, with other devices behind them."""
+    """The pipeline's transfers, with other devices behind them."""
 
-    geometry: Geometry
+    config: FusedConfig
     manifest: Manifest
     tokens: Ref
     inbox: Ref
@@ -143,17 +145,17 @@ class _Exchange:
     def open(self) -> None:
         barrier = pltpu.get_barrier_semaphore()
 
-        @pl.loop(0, self.geometry.devices)
+        @pl.loop(0, self.config.devices)
         def _(device: Array) -> None:
             pl.semaphore_signal(barrier, device_id=self._peer(device))
 
-        pl.semaphore_wait(barrier, self.geometry.devices)
-        pl.loop(0, min(_WAVES_AHEAD, self.geometry.waves))(self._send)
+        pl.semaphore_wait(barrier, self.config.devices)
+        pl.loop(0, min(_WAVES_AHEAD, self.config.waves))(self._send)
         self.next_wave[0] = jnp.int32(0)
 
     def close(self) -> None:
         """Sends the waves that our own experts never came to, then waits until every row has left and come back."""
-        self._await_waves(jnp.int32(self.geometry.waves))
+        self._await_waves(jnp.int32(self.config.waves))
         starts, tokens = self.manifest.return_starts, self.manifest.tokens
         await_rows(self.returns, starts[tokens[1]], self.sent)
         await_rows(self.returns, starts[tokens[1]], self.returned)
@@ -163,7 +165,7 @@ class _Exchange:
         return jax.ShapeDtypeStruct(self.tokens.shape[1:], self.tokens.dtype)
 
     def await_slot(self, slot: Array) -> None:
-        self._await_waves(lax.div(slot, self.geometry.slots_per_wave) + 1)
+        self._await_waves(lax.div(slot, self.config.slots_per_wave) + 1)
 
     def source(self, row: Array) -> Ref:
         return self.inbox.at[self.manifest.inbox_places[row]]
@@ -178,7 +180,7 @@ class _Exchange:
 
     def _peer(self, device: Array) -> Any:
         """Along the mesh's other axes it is where we are."""
-        return {self.geometry.axes: device}
+        return {self.config.axes: device}
 
     def _await_waves(self, end: Array) -> None:
         start = self.next_wave[0]
@@ -186,8 +188,8 @@ class _Exchange:
 
         @pl.loop(start, end)
         def _(wave: Array) -> None:
-            if self.geometry.waves > _WAVES_AHEAD:
-                pl.when(wave + _WAVES_AHEAD < self.geometry.waves)(lambda: self._send(wave + _WAVES_AHEAD))
+            if self.config.waves > _WAVES_AHEAD:
+                pl.when(wave + _WAVES_AHEAD < self.config.waves)(lambda: self._send(wave + _WAVES_AHEAD))
             await_rows(self.inbox, self.manifest.arrive_counts[wave], self.arrived.at[wave])
 
     def _send(self, wave: Array) -> None:

@@ -14,14 +14,15 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
 from moe_cluster.formats import round_up
-from moe_cluster.kernels.contract import NOT_HERE, Expert, ExpertWeights, Routes
+from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Routes
 from moe_cluster.kernels.tpu import matrices
 from moe_cluster.kernels.tpu.pipeline import run_experts
 from moe_cluster.kernels.tpu.rows import fold, unfold
-from moe_cluster.kernels.tpu.tiles import MIB, Limits, choose_tiles
+from moe_cluster.kernels.tpu.tiles import MIB, TileLimits, choose_tiles
 from moe_cluster.kernels.tpu.worklist import IN_HBM, Ref, Worklist, make_worklist
 from moe_cluster.planning.traffic import LANES
 from moe_cluster.spec import ExpertSpec
+from moe_cluster.weights import Expert
 
 _LEFT_TO_XLA = 4 * MIB
 
@@ -29,7 +30,7 @@ _LEFT_TO_XLA = 4 * MIB
 @dataclass(frozen=True)
 class PallasKernel:
     interpreted: bool = False  # on any device, slowly, with races detected and unwritten memory as NaN
-    limits: Limits = Limits()
+    limits: TileLimits = TileLimits()
 
     @property
     def name(self) -> str:
@@ -58,7 +59,7 @@ class PallasKernel:
         folded = fold(x)
 
         def kernel(_zeros: Ref, x: Ref, work: Worklist, weights: ExpertWeights[Ref], y: Ref) -> None:
-            run_experts(work, weights, _LocalPorts(x, y), spec, tiles)
+            run_experts(work, weights, _LocalTransfers(x, y), spec, tiles)
 
         y = pl.pallas_call(
             kernel,
@@ -70,7 +71,7 @@ class PallasKernel:
         )(jnp.zeros_like(folded), folded, work, weights)
         return unfold(y, x.shape[1])
 
-    def chip_limits(self) -> Limits:
+    def chip_limits(self) -> TileLimits:
         """While tracing: `limits`, within the VMEM of the chip that the program is for."""
         if self.interpreted:
             return self.limits
@@ -88,7 +89,7 @@ class PallasKernel:
 
 
 @dataclass(frozen=True)
-class _LocalPorts:
+class _LocalTransfers:
     """A row's running sum lives in its row of the result."""
 
     x: Ref

@@ -33,7 +33,7 @@ from moe_cluster.planning.traffic import LANES
 from moe_cluster.spec import Activation, ExpertSpec
 
 
-class Ports(Protocol):
+class RowTransfers(Protocol):
     """Where the pipeline's rows come from and go to. Rows are folded, and named by their index in the worklist."""
 
     @property
@@ -90,9 +90,11 @@ class Stores(NamedTuple):
     delivered: Array
 
 
-def run_experts(work: Worklist, weights: ExpertWeights[Ref], ports: Ports, spec: ExpertSpec, tiles: Tiles) -> None:
+def run_experts(
+    work: Worklist, weights: ExpertWeights[Ref], transfers: RowTransfers, spec: ExpertSpec, tiles: Tiles
+) -> None:
     """Delivers each listed row's gated sum. Its VMEM is free again, and no DMA is left, when this returns."""
-    rows, dtype, folded = tiles.rows, ports.row.dtype, ports.row.shape
+    rows, dtype, folded = tiles.rows, transfers.row.dtype, transfers.row.shape
     shapes = Scratch(
         bitmap=pltpu.SMEM(work.bitmaps.shape[1:], jnp.int32),
         group_gates=pltpu.SMEM(work.gates.shape[1:], jnp.float32),
@@ -107,13 +109,13 @@ def run_experts(work: Worklist, weights: ExpertWeights[Ref], ports: Ports, spec:
         outer=Ring.shapes((weights.down,), tiles.outer),
         semaphores=Semaphores(*[pltpu.SemaphoreType.DMA] * len(Semaphores._fields)),
     )
-    pl.run_scoped(lambda scratch: _Pipeline(work, ports, spec, tiles, scratch).run(weights), shapes)
+    pl.run_scoped(lambda scratch: _Pipeline(work, transfers, spec, tiles, scratch).run(weights), shapes)
 
 
 @dataclass(frozen=True)
 class _Pipeline:
     work: Worklist
-    ports: Ports
+    transfers: RowTransfers
     spec: ExpertSpec
     tiles: Tiles
     scratch: Scratch
@@ -142,7 +144,7 @@ class _Pipeline:
         self.request_list(first)
         inner.prime()
         outer.prime()
-        self.ports.open()
+        self.transfers.open()
         state = self.gather(first, Cursor.start()), Stores(jnp.int32(0), jnp.int32(0))
         self.await_stores(lax.fori_loop(0, count, run_tile, state)[1])
 
@@ -161,14 +163,16 @@ class _Pipeline:
         scratch, rows = self.scratch, self.work.spans.shape[0]
 
         def fetch(n: Array, row: Array) -> None:
-            pltpu.make_async_copy(self.ports.source(row), scratch.arriving.at[n], scratch.semaphores.gathered).start()
+            pltpu.make_async_copy(
+                self.transfers.source(row), scratch.arriving.at[n], scratch.semaphores.gathered
+            ).start()
             scratch.members[tile.offset + n] = row
             gate = scratch.group_gates[row >> LANES.bit_length() - 1, row & LANES - 1]
             scratch.gates[pl.ds(tile.offset + n, 1), :] = jnp.full((1, LANES), gate)
 
         for copy in self.list_copies(tile):
             copy.wait()
-        self.ports.await_slot(self.work.tile_slots[tile.number])
+        self.transfers.await_slot(self.work.tile_slots[tile.number])
         return walk(lambda word: scratch.bitmap[0, word], rows, cursor, tile.size, fetch)
 
     def flatten(self, tile: Tile) -> None:
@@ -211,10 +215,10 @@ class _Pipeline:
             begun = self.work.spans[row] >> 16 != tile.group
 
             def resume() -> None:
-                pltpu.make_async_copy(self.ports.running_sum(row), scratch.leaving.at[n], semaphore).start()
+                pltpu.make_async_copy(self.transfers.running_sum(row), scratch.leaving.at[n], semaphore).start()
 
             def begin() -> None:
-                scratch.leaving[n] = jnp.zeros(self.ports.row.shape, self.ports.row.dtype)
+                scratch.leaving[n] = jnp.zeros(self.transfers.row.shape, self.transfers.row.dtype)
 
             lax.cond(begun, resume, begin)
             return resumed + begun.astype(jnp.int32)
@@ -241,8 +245,8 @@ class _Pipeline:
             finished = self.work.spans[row] & 0xFFFF == tile.group
             lax.cond(
                 finished,
-                lambda: self.ports.deliver(row, total, semaphores.delivered),
-                lambda: pltpu.make_async_copy(total, self.ports.running_sum(row), semaphores.kept).start(),
+                lambda: self.transfers.deliver(row, total, semaphores.delivered),
+                lambda: pltpu.make_async_copy(total, self.transfers.running_sum(row), semaphores.kept).start(),
             )
             return delivered + finished.astype(jnp.int32)
 

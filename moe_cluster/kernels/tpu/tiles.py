@@ -21,7 +21,7 @@ _MAX_DEPTH = 8
 
 
 @dataclass(frozen=True)
-class Limits:
+class TileLimits:
     """What bounds the sizes. Tests shrink these, so that small inputs take every path that large ones do."""
 
     vmem_bytes: int = 128 * MIB  # of the smallest chip that is meant; a real chip's own is used if it is less
@@ -53,7 +53,7 @@ class Tiles:
     outer: Blocks  # down
 
 
-def choose_tiles(weights: ExpertWeights[Array], dtype: DTypeLike, rows: int, usual: float, limits: Limits) -> Tiles:
+def choose_tiles(weights: ExpertWeights[Array], dtype: DTypeLike, rows: int, usual: float, limits: TileLimits) -> Tiles:
     """For experts that get `usual` rows each under uniform routing, and `rows` at the most."""
     width, hidden = weights.gate.values.shape[-1], weights.down.values.shape[-1]
     itemsize = np.dtype(dtype).itemsize

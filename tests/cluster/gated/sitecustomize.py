@@ -8,14 +8,14 @@ from pathlib import Path
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import ray
 
-    from moe_cluster.engine import Engine
+    from moe_cluster.runtime.resident import ResidentWeights
 
-    usual = Engine.require_room
+    usual = ResidentWeights.require_room
 
-    def require_room(engine):
+    def require_room(*arguments):
         gang = "-".join(ray.get_runtime_context().get_actor_name().split("-")[-3:-1])
         while Path(os.environ["GATES"], gang).exists():
             time.sleep(0.1)
-        usual(engine)
+        usual(*arguments)
 
-    Engine.require_room = require_room
+    ResidentWeights.require_room = require_room

@@ -6,13 +6,13 @@ import time
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import jax
 
-    from moe_cluster.engine import Engine
+    from moe_cluster.runtime.runners import XlaRunner
 
-    usual = Engine.run
+    usual = XlaRunner.start
 
-    def run(engine, step, shards, path=None):
-        if jax.process_index() == 1 and (path or engine.paths[step.bucket]).exchange == "all_to_all":
+    def start(runner, step, shards):
+        if jax.process_index() == 1 and runner._paths[step.bucket].exchange == "all_to_all":
             time.sleep(600)
-        return usual(engine, step, shards, path)
+        return usual(runner, step, shards)
 
-    Engine.run = run
+    XlaRunner.start = start

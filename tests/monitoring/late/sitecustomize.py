@@ -6,7 +6,7 @@ import time
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import jax
 
-    from moe_cluster.actors.channel import HostEnd
+    from moe_cluster.serving.channel import HostEnd
 
     usual = HostEnd.receive
 

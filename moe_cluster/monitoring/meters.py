@@ -1,0 +1,40 @@
+"""The front-end's running counts. They cost an addition each; whoever exports them reads `status`."""
+
+import bisect
+from collections import Counter
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from moe_cluster.wire import moe_pb2 as pb
+
+_BOUNDS = (*(mantissa * 10.0**power for power in range(-4, 2) for mantissa in (1, 2.5, 5)), 100.0)
+
+
+@dataclass
+class Histogram:
+    bounds: tuple[float, ...] = tuple(round(bound, 6) for bound in _BOUNDS)
+    counts: list[int] = field(default_factory=lambda: [0] * (len(_BOUNDS) + 1))
+    sum: float = 0
+
+    def add(self, seconds: float) -> None:
+        self.counts[bisect.bisect_left(self.bounds, seconds)] += 1
+        self.sum += seconds
+
+
+@dataclass
+class Meters:
+    requests: int = 0
+    steps: int = 0
+    tokens: int = 0
+    padding_tokens: int = 0
+    rerun_steps: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)  # by status code, so no client can add a label
+    queue_seconds: Histogram = field(default_factory=Histogram)
+    step_seconds: Histogram = field(default_factory=Histogram)
+    total_seconds: Histogram = field(default_factory=Histogram)
+
+    def status(self) -> pb.Traffic:
+        outcomes = [pb.Outcome(code=code, count=count) for code, count in sorted(self.outcomes.items())]
+        fields: dict[str, Any] = {k: asdict(v) if isinstance(v, Histogram) else v for k, v in vars(self).items()}
+        fields["outcomes"] = outcomes
+        return pb.Traffic(**fields)

@@ -1,0 +1,3 @@
+from moe_cluster.client import AsyncClient
+
+__all__ = ["AsyncClient"]

@@ -1,0 +1,3 @@
+from moe_cluster.transport.credentials import Tls
+
+__all__ = ["Tls"]

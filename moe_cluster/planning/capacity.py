@@ -1,0 +1,121 @@
+"""Answers `moe-cluster plan`: whether a model fits a slice, how to lay it out there, and what to expect of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NotRequired, TypedDict
+
+from moe_cluster.planning import sizing
+from moe_cluster.planning.chips import Slice
+from moe_cluster.planning.cost import Deployment, candidate_paths
+from moe_cluster.planning.layout import weight_bytes
+from moe_cluster.planning.traffic import LANES
+from moe_cluster.spec import LayerSpec, MeshShape
+
+# The front-end's processor time for a step, as `benchmarks.service.hosts` measures it on one core.
+_STEP_SECONDS, _HOST_SECONDS = 68e-6, 35e-6
+
+
+@dataclass(frozen=True)
+class Question:
+    specs: Sequence[LayerSpec]  # one for each layer
+    tokens: int  # in the largest step
+    backend: str = "auto"
+    exchange: str = "auto"
+    network_gbps: float = 100  # of the front-end
+    spare_slots: int = 0
+
+
+@dataclass(frozen=True)
+class Layout:
+    deployment: Deployment
+    weight_bytes: int  # of all layers, on the fullest device
+    buckets: list[sizing.Bucket]
+
+    @property
+    def hbm_bytes(self) -> int:
+        chip = self.deployment.slice.chip
+        return chip.hbm_bytes // chip.devices
+
+    @property
+    def fits(self) -> bool:
+        return self.weight_bytes + max(b["buffer_bytes"] for b in self.buckets) <= sizing.USABLE_HBM * self.hbm_bytes
+
+
+class PlanReport(TypedDict):
+    """What `plan --json` prints. Bytes are for the fullest device, and the top-level step is the largest."""
+
+    model: str
+    tpu: str
+    devices: int
+    mesh: str
+    layers: int
+    weight_format: str
+    fits: bool
+    weight_bytes: int
+    hbm_bytes: int
+    tokens: int
+    backend: str
+    exchange: str
+    buffer_bytes: int
+    sent_bytes: int
+    estimated_seconds: float
+    bound: str
+    recommended_mesh: str | None
+    smallest_slice: str | None
+    estimated_tokens_per_second: float
+    network_gbps: float
+    network_tokens_per_second: float
+    front_end_step_seconds: float
+    front_end_tokens_per_second: float
+    buckets: list[sizing.Bucket]
+    temp_bytes: NotRequired[int]
+
+
+def lay_out(question: Question, slice: Slice, mesh: MeshShape) -> Layout:
+    deployment = Deployment(question.specs[0], slice, sizing.check_mesh(mesh, slice))
+    paths = candidate_paths(question.backend, question.exchange, mesh, on_tpu=True)
+    weights = sum(
+        layers * weight_bytes(spec, paths[0].backend, mesh, LANES, question.spare_slots)
+        for spec, layers in Counter(question.specs).items()
+    )
+    return Layout(deployment, weights, sizing.buckets(deployment, paths, question.tokens))
+
+
+def best_layout(question: Question, slice: Slice) -> Layout | None:
+    """The quickest at the largest step among the meshes that fit, unless the default is within a tenth of it."""
+    fitting = []
+    for mesh in sizing.meshes(question.specs[0], slice):
+        if (question.backend != "fused_ep" or mesh.model == 1) and (layout := lay_out(question, slice, mesh)).fits:
+            fitting.append(layout)
+    seconds = [layout.buckets[-1]["estimated_seconds"] for layout in fitting]
+    return fitting[0 if seconds[0] <= 1.1 * min(seconds) else seconds.index(min(seconds))] if fitting else None
+
+
+def report(model: str, question: Question, layout: Layout) -> PlanReport:
+    spec, slice, layers = layout.deployment.spec, layout.deployment.slice, len(question.specs)
+    step, best = layout.buckets[-1], best_layout(question, slice)
+    smallest = next((other for other in slice.chip.slices() if best_layout(question, other)), None)
+    # A row crosses the front-end's link twice in each direction: from the client to a host, and back.
+    network_rows = question.network_gbps * 1e9 / 8 / (2 * sizing.row_bytes(spec))
+    front_end = _STEP_SECONDS + _HOST_SECONDS * max(1, slice.chips // slice.chips_per_host)
+    return {
+        "model": model,
+        "tpu": str(slice),
+        "devices": slice.devices,
+        "mesh": str(layout.deployment.mesh),
+        "layers": layers,
+        "weight_format": str(spec.experts.formats),
+        "fits": layout.fits,
+        "weight_bytes": layout.weight_bytes,
+        "hbm_bytes": layout.hbm_bytes,
+        **step,
+        "recommended_mesh": str(best.deployment.mesh) if best else None,
+        "smallest_slice": str(smallest) if smallest else None,
+        "estimated_tokens_per_second": step["tokens"] / (step["estimated_seconds"] * layers),
+        "network_gbps": question.network_gbps,
+        "network_tokens_per_second": network_rows / layers,
+        "front_end_step_seconds": front_end,
+        "front_end_tokens_per_second": step["tokens"] / (front_end * layers),
+        "buckets": layout.buckets,
+    }

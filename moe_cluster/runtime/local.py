@@ -1,0 +1,102 @@
+"""The experts in the caller's own process, without Ray or gRPC."""
+
+import os
+import threading
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import numpy as np
+from tqdm import tqdm
+
+from moe_cluster.arrays import like
+from moe_cluster.calls import Call, Description, Inputs, check_call
+from moe_cluster.checkpoint import Model, ModelOptions, open_model
+from moe_cluster.errors import CancelledError
+from moe_cluster.planning.buckets import bucket_for
+from moe_cluster.runtime.host import Runtime
+from moe_cluster.runtime.options import RuntimeOptions
+from moe_cluster.spec import Choices, ComputeDtype, MeshShape
+from moe_cluster.wire.steps import Step, join_results, shard_rows
+
+
+class LocalExperts:
+    """The same `describe` and `forward` as a `Client`. A bucket's program is compiled when it is first needed."""
+
+    def __init__(self, model: Model, options: RuntimeOptions) -> None:
+        devices = jax.local_devices()
+        self.runtime = runtime = Runtime(model, options, devices[: options.mesh.devices] if options.mesh else devices)
+        runtime.weights.require_room(options.hosts_on_machine)
+        model.download()
+        for layer in tqdm(model.specs, desc="loading layers", leave=False, disable=None):
+            runtime.load(layer, model.reader(layer))
+        self._buckets = runtime.sharding.buckets
+        self._description = Description(model.name, model.model_type, model.layer_infos(), self._buckets)
+        self._running = threading.Lock()  # All devices must see the steps in one order.
+
+    def describe(self) -> Description:
+        return self._description
+
+    def forward(
+        self, layer: int, x: Any, *, router_logits: Any = None, topk_ids: Any = None, topk_weights: Any = None
+    ) -> Any:
+        """As `Client.forward`."""
+        if router_logits is None and type(layer) is int and (runner := self.runtime.torch_runners.get(layer)):
+            step = Step(layer, "router" if topk_ids is None else "topk", self._buckets[-1])
+            if collect := runner.start(step, {0: (x, topk_ids, topk_weights)}):
+                return collect()[0].y
+        inputs = Inputs.of(x, router_logits, topk_ids, topk_weights)
+        call = check_call(self._description.layer(layer), inputs)
+        y, largest = np.empty(call.arrays[0].shape, inputs.x.dtype), self._buckets[-1]
+        for start in range(0, call.tokens, largest):
+            rows = slice(start, start + largest)
+            y[rows] = self._run(call._replace(arrays=tuple(array[rows] for array in call.arrays)))
+        return like(x, y)
+
+    def close(self) -> None:
+        """Frees the weights."""
+        with self._running:
+            self.runtime.unload()
+
+    def __enter__(self) -> "LocalExperts":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _run(self, call: Call) -> np.ndarray:
+        bucket, role = bucket_for(call.tokens, self._buckets), self.runtime.sharding.role
+        rows = {shard: shard_rows(call.tokens, bucket // role.shards, shard) for shard in role.needs}
+        shards = {shard: [array[own] for array in call.arrays] for shard, own in rows.items()}
+        with self._running:
+            if not self.runtime.runners:
+                raise CancelledError("these experts have been closed")
+            return join_results(self.runtime.run(Step(call.layer, call.source, bucket), shards)).y
+
+
+def load(
+    model: str | os.PathLike[str],
+    layers: Iterable[int] | None = None,
+    *,
+    dtype: ComputeDtype | None = None,
+    quantize: str | None = None,
+    load_format: str = "safetensors",
+    revision: str | None = None,
+    token: str | None = None,
+    mesh: MeshShape | str | None = None,
+    backend: str = "auto",
+    exchange: str = "auto",
+    kernel: str = "auto",
+    max_batch_tokens: int = RuntimeOptions.max_batch_tokens,
+    deterministic: bool = False,
+    fp8_dispatch: bool = False,
+) -> LocalExperts:
+    """Loads a model's experts onto this process's JAX devices. The arguments are `moe-cluster serve`'s flags."""
+    options = ModelOptions(None if layers is None else tuple(layers), dtype, quantize, load_format, revision, token)
+    shape = MeshShape.parse(mesh) if isinstance(mesh, str) else mesh
+    runtime = RuntimeOptions(
+        shape,
+        Choices(backend, exchange, kernel, deterministic=deterministic, fp8_dispatch=fp8_dispatch),
+        max_batch_tokens,
+    )
+    return LocalExperts(open_model(os.fspath(model), options), runtime)

@@ -1,0 +1,147 @@
+"""Decides, once for all hosts, which path serves each bucket. No path is trusted unmeasured.
+
+load ▶ check the plausible paths ▶ time them ▶ check every program of the winners ▶ adopt
+"""
+
+import logging
+import math
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Concatenate, ParamSpec, Protocol, TypeVar
+
+from moe_cluster.errors import ClusterError, Error
+from moe_cluster.planning.cost import Path
+from moe_cluster.runtime.warmup.host import Candidates, Program, Warmup
+from moe_cluster.runtime.warmup.probe import Expected
+from moe_cluster.runtime.warmup.tuning_cache import TuningCache
+from moe_cluster.spec import SOURCES
+
+log = logging.getLogger(__name__)
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_PLAUSIBLE = 2.0  # A path is timed only if its estimate is within this many times the best one.
+
+
+class Hosts(Protocol):
+    async def each(self, method: Callable[Concatenate[Warmup, P], T], *arguments: P.args, **_: P.kwargs) -> list[T]:
+        """Calls a method of every host's `Warmup`. Raises an `Error` if one fails, or does not finish in time."""
+
+
+class HostDied(ClusterError):
+    """A host's process or its node has gone."""
+
+
+class PathFailed(ClusterError):
+    """A path hung or crashed. A collective cannot be cancelled, so the hosts must be replaced before another try."""
+
+
+@dataclass
+class PathChoices:
+    """What warm-up has found out. It outlives a gang, so that a restart neither checks nor times again."""
+
+    chosen: dict[int, tuple[Path, str]] = field(default_factory=dict)  # by bucket, with the reason
+    excluded: dict[Path, str] = field(default_factory=dict)  # with the reason
+    suspects: set[Path] = field(default_factory=set)  # A host has died once on each of these.
+
+
+async def warm_up(hosts: Hosts, choices: PathChoices, cache_dir: str) -> None:
+    parts = await hosts.each(Warmup.load, not choices.chosen)
+    if choices.chosen:
+        await hosts.each(Warmup.compile, _programs(choices.chosen))
+    else:
+        candidates, *_ = await hosts.each(Warmup.candidates)
+        expected = {layer: Expected.of(own[layer] for own in parts) for layer in parts[0]}
+        choices.chosen = await _Selection(hosts, choices, candidates, expected).run(cache_dir)
+    await hosts.each(Warmup.adopt, {bucket: path for bucket, (path, _) in choices.chosen.items()})
+
+
+def _programs(chosen: Mapping[int, tuple[Path, str]]) -> list[Program]:
+    return [Program(bucket, source, path) for bucket, (path, _) in chosen.items() for source in SOURCES]
+
+
+@dataclass
+class _Selection:
+    hosts: Hosts
+    choices: PathChoices
+    candidates: Candidates
+    expected: dict[int, Expected]
+    passed: set[Program] = field(default_factory=set)
+
+    async def run(self, cache_dir: str) -> dict[int, tuple[Path, str]]:
+        cache = TuningCache(cache_dir, self.candidates.key)
+        timings = cache.read()
+        while True:  # each turn that does not return has excluded a path
+            rivals = {bucket: self._rivals(bucket) for bucket in self.candidates.paths}
+            untimed = {
+                b: paths for b, paths in rivals.items() if len(paths) > 1 and set(paths) - set(timings.get(b, ()))
+            }
+            if not await self._check(
+                Program(bucket, "router", path) for bucket, paths in untimed.items() for path in paths
+            ):
+                continue
+            for bucket, paths in untimed.items():
+                timings[bucket] = await self._time(bucket, paths)
+            if untimed:
+                cache.write(timings)
+            chosen = {bucket: self._choose(bucket, paths, timings.get(bucket, {})) for bucket, paths in rivals.items()}
+            if await self._check(_programs(chosen)):
+                return chosen
+
+    def _rivals(self, bucket: int) -> list[Path]:
+        left = {path: cost for path, cost in self.candidates.paths[bucket].items() if path not in self.choices.excluded}
+        if not left:
+            reasons = "; ".join(f"{path} {why}" for path, why in self.choices.excluded.items())
+            raise ClusterError(
+                f"no path passed the start-up check: {reasons}. Try another --backend, --exchange or --kernel"
+            )
+        return [path for path, cost in left.items() if cost <= _PLAUSIBLE * min(left.values())]
+
+    def _choose(self, bucket: int, paths: list[Path], seconds: Mapping[Path, float]) -> tuple[Path, str]:
+        if len(paths) > 1:
+            best, second, *_ = sorted(paths, key=seconds.__getitem__)
+            return best, f"timed at {1e3 * seconds[best]:.3g} ms, against {1e3 * seconds[second]:.3g} for {second}"
+        others = set(self.candidates.paths[bucket]) - {*paths, *self.choices.excluded}
+        return paths[0], "by the cost model" if others else "the only candidate"
+
+    async def _time(self, bucket: int, paths: list[Path]) -> dict[Path, float]:
+        """A step lasts as long as its slowest host. The paths take turns, and each keeps its best."""
+        seconds = dict.fromkeys(paths, math.inf)
+        for path in paths * (3 if bucket <= 128 else 1):
+            seconds[path] = min(
+                seconds[path], max(await self._on_path(path, self.hosts.each(Warmup.time, bucket, path)))
+            )
+        return seconds
+
+    async def _check(self, programs: Iterable[Program]) -> bool:
+        """Returns False as soon as a path gives a wrong answer, and excludes that path."""
+        due = [program for program in programs if program not in self.passed]
+        for path in dict.fromkeys(path for _, _, path in due):
+            own = [program for program in due if program.path == path]
+            await self._on_path(path, self.hosts.each(Warmup.compile, own))
+            for program in own:
+                error = max(await self._on_path(path, self.hosts.each(Warmup.check, program, self.expected)))
+                if error > self.candidates.tolerance:
+                    self._exclude(path, f"was wrong by {error:.2g} of a row's length at {program.bucket} tokens")
+                    return False
+                self.passed.add(program)
+        return True
+
+    async def _on_path(self, path: Path, call: Awaitable[T]) -> T:
+        """Blames `path` if the call fails."""
+        try:
+            return await call
+        except Error as error:
+            # One death may be a preemption. A second on the same path is the path's doing.
+            if isinstance(error, HostDied) and path not in self.choices.suspects:
+                self.choices.suspects.add(path)
+            else:
+                self._exclude(path, f"failed: {error}")
+            for bucket in self.candidates.paths:
+                self._rivals(bucket)  # raises if a restart would have nothing left to try
+            raise PathFailed(f"{path} failed: {error}") from error
+
+    def _exclude(self, path: Path, why: str) -> None:
+        log.error("%s is out of service: it %s", path, why)
+        self.choices.excluded[path] = why

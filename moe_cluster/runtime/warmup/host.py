@@ -1,0 +1,116 @@
+"""One host's side of warm-up: loading, compiling, checking programs against the probe, and timing them.
+
+The front-end names these methods when it calls its hosts, so this module imports no JAX.
+"""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+
+from moe_cluster.planning.cost import Path
+from moe_cluster.planning.layout import usable_cores
+from moe_cluster.runtime.warmup import probe
+from moe_cluster.spec import SOURCES, Source
+from moe_cluster.wire.steps import Step, shard_rows
+
+if TYPE_CHECKING:
+    from moe_cluster.runtime.host import Runtime
+
+
+class Program(NamedTuple):
+    bucket: int
+    source: Source
+    path: Path
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """What there is to choose from. Every host finds the same."""
+
+    paths: dict[int, dict[Path, float]]  # by bucket: each path's estimated time over the best one's, best first
+    tolerance: float
+    key: str  # It names everything that a timing depends on, and so the file that keeps the timings.
+
+
+class Warmup:
+    """Every host must make the same calls in the same order."""
+
+    def __init__(self, runtime: Runtime, placements: Mapping[int, np.ndarray]) -> None:
+        self.progress = (0, 0)  # how much of the running stage is done, and its total
+        self._runtime, self._sharding, self._placements = runtime, runtime.sharding, placements
+        self._probes: dict[int, probe.Probe] = {}
+        plans = self._sharding.plans
+        self._timed_layers = itertools.cycle([layer for layer in plans if plans[layer] is self._sharding.plan])
+
+    def candidates(self) -> Candidates:
+        sharding, plan = self._sharding, self._sharding.plan
+        devices = [(d.device_kind, d.process_index, getattr(d, "coords", None)) for d in plan.mesh.devices.flat]
+        versions = version("moe-cluster"), version("jax"), plan.mesh.devices.flat[0].client.platform_version
+        paths = {bucket: self._runtime.rank_paths(bucket) for bucket in sharding.buckets}
+        key = repr((versions, devices, sharding.shape, plan.spec, plan.kernel, [list(p) for p in paths.values()]))
+        key += f" with {plan.num_slots} slots" if plan.has_copies else ""
+        key += " in FP8" if plan.fp8_dispatch else ""
+        return Candidates(paths, probe.TOLERANCE[plan.spec.dtype], key)
+
+    def load(self, with_probe: bool) -> dict[int, probe.Parts]:
+        """Returns this host's parts of the probe's answer, for one layer of each kind."""
+        model = self._runtime.model
+        for done, (layer, spec) in enumerate(model.specs.items()):
+            self.progress = done, len(model.specs)
+            reader = model.reader(layer)
+            if with_probe and layer in self._sharding.distinct_layers:
+                reader = self._probes[layer] = probe.Probe(reader, spec, self._sharding.plan.fp8_dispatch)
+            self._runtime.load(layer, reader, self._placements.get(layer))
+        self.progress = (0, 0)
+        return {layer: found.parts for layer, found in self._probes.items()}
+
+    def compile(self, programs: Sequence[Program]) -> None:
+        work = [(layer, *program) for layer in self._sharding.distinct_layers for program in programs]
+        with ThreadPoolExecutor(min(8, usable_cores())) as pool:
+            for done, _ in enumerate(pool.map(lambda job: self._runtime.programs.get(*job), work), start=1):
+                self.progress = done, len(work)
+        self.progress = (0, 0)
+
+    def check(self, program: Program, expected: Mapping[int, probe.Expected]) -> float:
+        """Returns the worst row error on this host, with the probe's tokens repeated to fill the bucket."""
+        (bucket, source, path), role, worst = program, self._sharding.role, 0.0
+        # Repeats skew the routing, so the exchange's extra rounds run too. The interpreter could not afford them.
+        count = min(bucket, probe.TOKENS) if self._sharding.plan.interpreted else bucket
+        tokens = {s: np.arange(bucket)[shard_rows(count, bucket // role.shards, s)] % probe.TOKENS for s in role.needs}
+        for layer, answer in expected.items():
+            shards = {shard: [a[rows] for a in self._probes[layer].inputs[source]] for shard, rows in tokens.items()}
+            for runner in self._runtime.runners_on(layer, bucket, path):
+                if collect := runner.start(Step(layer, source, bucket), shards):
+                    worst = max([worst, *(answer.error(source, tokens[s], own.y) for s, own in collect().items())])
+        return worst
+
+    def time(self, bucket: int, path: Path) -> float:
+        """Returns the median seconds of a full step. It moves through the layers, as traffic does."""
+        role, spec, seconds = self._sharding.role, self._sharding.plan.spec, []
+        shape = bucket // role.shards, spec.hidden
+        shards = {s: [np.random.default_rng(s).standard_normal(shape).astype(spec.dtype)] for s in role.needs}
+        for layer in itertools.islice(self._timed_layers, 3):
+            started, xla = time.perf_counter(), self._runtime.runners_on(layer, bucket, path)[-1]
+            if collect := xla.start(Step(layer, "router", bucket), shards):
+                collect()
+            seconds.append(time.perf_counter() - started)
+        return statistics.median(seconds)
+
+    def adopt(self, paths: Mapping[int, Path]) -> None:
+        """Serves with these paths from now on. Each program runs once, so that no request pays for a first run."""
+        sharding = self._sharding
+        self._runtime.paths.update(paths)
+        for layer, source, bucket in itertools.product(sharding.distinct_layers, SOURCES, paths):
+            nothing = [np.zeros((0, width), dtype) for width, dtype in sharding.row_layout(layer, source)]
+            xla = self._runtime.runners[layer][-1]
+            if collect := xla.start(Step(layer, source, bucket), dict.fromkeys(sharding.role.needs, nothing)):
+                collect()

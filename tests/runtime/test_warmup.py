@@ -1,0 +1,142 @@
+"""The start-up probe and the tuner, on real runtimes in this process."""
+
+import asyncio
+import json
+
+import jax
+import pytest
+
+from moe_cluster import ClusterError
+from moe_cluster.checkpoint import ModelOptions, open_model
+from moe_cluster.layer import Choices, forward
+from moe_cluster.planning.cost import Path
+from moe_cluster.runtime.host import Runtime
+from moe_cluster.runtime.options import RuntimeOptions
+from moe_cluster.runtime.warmup import probe
+from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFailed, warm_up
+from moe_cluster.runtime.warmup.host import Warmup
+from moe_cluster.runtime.warmup.tuning_cache import TuningCache
+from moe_cluster.spec import MeshShape
+from tests import reference
+from tests.checkpoints import write_tiny
+from tests.layer.test_suite import AWKWARD, BLOCKS
+from tests.layers import random_layer
+
+GATHER, ALL_TO_ALL = Path("gmm_ep", "gather"), Path("gmm_ep", "all_to_all")
+
+
+class OneHost:
+    def __init__(self, folder, choices=Choices(), mesh="attn_dp=2", seconds=None):
+        shape = MeshShape.parse(mesh)
+        model = open_model(folder, ModelOptions(layers=(0,)))
+        self.runtime = Runtime(
+            model, RuntimeOptions(shape, choices, max_batch_tokens=16), jax.devices()[: shape.devices]
+        )
+        self.warmup, self.calls, self.seconds = Warmup(self.runtime, {}), [], seconds
+
+    async def each(self, method, *arguments):
+        method = method.__name__
+        self.calls.append(method)
+        if method == "time" and self.seconds:  # as two hosts might report
+            return [by_path[arguments[1]] for by_path in self.seconds]
+        return [getattr(self.warmup, method)(*arguments)]
+
+    def start(self, cache, choices=None):
+        choices = choices or PathChoices()
+        asyncio.run(warm_up(self, choices, str(cache)))
+        return choices
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    write_tiny("qwen2_moe", folder := tmp_path_factory.mktemp("model"))
+    return folder
+
+
+@pytest.fixture
+def broken_all_to_all(monkeypatch):
+    """Loses one row."""
+    usual = forward.all_to_all_experts
+    monkeypatch.setattr(forward, "all_to_all_experts", lambda *arguments: usual(*arguments).at[-1].set(0))
+
+
+@pytest.mark.parametrize("spec", [AWKWARD, *BLOCKS.values()], ids=["awkward", *BLOCKS])
+def test_the_probes_parts_add_up_to_the_reference(spec):
+    host = random_layer(spec)
+    hosts = [probe.Probe(host, spec) for _ in range(3)]
+    for reader, width in zip(hosts, (slice(0, 16), slice(16, 999), slice(16, 999)), strict=True):  # one is a replica
+        for index in range(spec.num_experts):
+            reader.expert(index, width)
+        if spec.shared:
+            reader.shared(width)
+
+    expected, (x, logits) = probe.Expected.of(reader.parts for reader in hosts), hosts[0].inputs["logits"]
+
+    assert reference.row_error(expected.whole, reference.layer(x, host, spec)) < 1e-5
+    assert reference.row_error(expected.routed, reference.layer(x, host, spec, logits)) < 1e-5
+
+
+def test_the_slowest_host_decides_and_later_starts_reuse_the_results(folder, tmp_path):
+    first = OneHost(folder, seconds=[{GATHER: 2, ALL_TO_ALL: 1}, {GATHER: 2, ALL_TO_ALL: 3}])
+    choices = first.start(tmp_path)
+    assert first.runtime.paths == {16: GATHER}
+    assert choices.chosen[16][1].startswith("timed at 2e+03 ms, against 3e+03")
+
+    first.calls.clear()
+    first.start(tmp_path, choices)  # a new generation
+    assert first.calls == ["load", "compile", "adopt"]
+
+    first.calls.clear()
+    assert first.start(tmp_path).chosen == choices.chosen  # a new service
+    assert "check" in first.calls
+    assert "time" not in first.calls
+
+
+def test_timings_are_kept_by_mesh_and_shape(folder):
+    keys = {OneHost(folder, mesh=mesh).warmup.candidates().key for mesh in ("attn_dp=2", "attn_dp=2", "attn_dp=4")}
+    assert len(keys) == 2
+
+
+def test_the_tuning_files_format_and_files_that_cannot_be_used(tmp_path, caplog):
+    cache = TuningCache(str(tmp_path), "key")
+    cache.write({16: {GATHER: 0.5}})
+    (file,) = (tmp_path / "tuning").iterdir()
+    row = {"bucket": 16, "backend": "gmm_ep", "exchange": "gather", "seconds": 0.5}
+    assert json.loads(file.read_text()) == {"version": 1, "timings": [row]}
+    assert cache.read() == {16: {GATHER: 0.5}}
+    for text in ('{"version": 2}', "{", "[]"):
+        file.write_text(text)
+        assert cache.read() == {}
+    assert caplog.text.count("timing again") == 3
+
+
+def test_a_wrong_path_is_kept_out_of_service_and_reported(folder, tmp_path, broken_all_to_all):
+    host = OneHost(folder)
+    status = host.start(tmp_path)
+    assert host.runtime.paths == {16: GATHER}
+    assert list(status.excluded) == [ALL_TO_ALL]
+    assert status.excluded[ALL_TO_ALL].startswith("was wrong by")
+    assert "time" not in host.calls
+
+
+def test_a_wrong_path_that_was_asked_for_by_name_stops_start_up(folder, tmp_path, broken_all_to_all):
+    with pytest.raises(ClusterError, match="no path passed the start-up check: gmm_ep with all_to_all was wrong"):
+        OneHost(folder, Choices(exchange="all_to_all")).start(tmp_path)
+
+
+def test_a_host_must_die_twice_on_a_path_before_the_path_is_blamed(folder, tmp_path):
+    def die(*_):
+        raise HostDied("host 1 died")
+
+    host, choices = OneHost(folder), PathChoices()
+    host.warmup.compile = die
+    for blamed in ([], [ALL_TO_ALL]):
+        with pytest.raises(PathFailed):
+            host.start(tmp_path, choices)
+        assert list(choices.excluded) == blamed
+
+
+def test_the_interpreter_is_never_a_rival(folder):
+    assert set(OneHost(folder).runtime.rank_paths(16)) == {GATHER, ALL_TO_ALL}
+    assert list(OneHost(folder, Choices("fused_ep")).runtime.rank_paths(16)) == [Path("fused_ep", "all_to_all")]
+    assert len(OneHost(folder, Choices(kernel="pallas")).runtime.rank_paths(16)) == 1
