@@ -15,26 +15,20 @@ from moe_cluster.spec import Activation, ExpertSpec, Formats
 from tests import reference
 from tests.layers import DTYPES, FORMATS, random_expert
 
-KERNELS = [
-    "xla",
-    "cpu:avx512_bf16",
-    "cpu:avx512_emulated",
-    "cpu:avx2",
-    "cpu:portable",
-    pytest.param("pallas", marks=pytest.mark.slow),
-    # Off a GPU, test_gpu.py has CI's sample of these.
-    pytest.param("triton", marks=[] if jax.default_backend() == "gpu" else [pytest.mark.slow, pytest.mark.exhaustive]),
-]
+PLATFORM = jax.default_backend()
+NATIVE = ["cpu:avx512_bf16", "cpu:avx512_emulated", "cpu:avx2", "cpu:portable"] if PLATFORM == "cpu" else []
+PALLAS = pytest.param("pallas", marks=pytest.mark.slow)
+# Off a GPU, test_gpu.py has CI's sample of these.
+TRITON = pytest.param("triton", marks=[] if PLATFORM == "gpu" else [pytest.mark.slow, pytest.mark.exhaustive])
+KERNELS = ["xla", *NATIVE, PALLAS, TRITON]
 
 
 @pytest.fixture(params=KERNELS)
 def kernel(request):
     family, _, instruction_set = request.param.partition(":")
-    if family == "cpu" and jax.default_backend() != "cpu":
-        pytest.skip("the native kernel runs on CPU devices only")
     if family == "cpu" and instruction_set not in native.instruction_sets():
         pytest.skip(f"this CPU lacks {instruction_set}")
-    return select_kernel(request.param, jax.default_backend(), threads=3)
+    return select_kernel(request.param, PLATFORM, threads=3)
 
 
 def run(kernel, x, routes, experts, spec):
@@ -71,12 +65,17 @@ def test_every_activation(kernel, name, gates_on):
     check(kernel, *random_case(spec, rows=9, hidden=50, dtype="float32"), spec)
 
 
-@pytest.mark.parametrize(("rows", "hidden", "width"), [(1, 1, 1), (32, 96, 96), (5, 131, 67), (700, 64, 32)])
+@pytest.mark.parametrize(("rows", "hidden", "width"), [(1, 1, 1), (32, 96, 96), (5, 131, 67)])
 def test_sizes_that_fit_no_tile(kernel, rows, hidden, width):
     spec = ExpertSpec(width)
-    if rows > 100 and kernel.name.startswith("pallas") and kernel.interpreted:
-        pytest.skip("thousands of one-row DMAs take the interpreter minutes; tests/tpu covers several tiles")
     check(kernel, *random_case(spec, rows, hidden, "float32"), spec)
+
+
+# Thousands of one-row DMAs take Pallas's interpreter minutes, so tests/tpu gives that kernel small tiles instead.
+@pytest.mark.parametrize("kernel", [k for k in KERNELS if k is not PALLAS or PLATFORM == "tpu"], indirect=True)
+def test_rows_that_fill_several_tiles(kernel):
+    spec = ExpertSpec(32)
+    check(kernel, *random_case(spec, rows=700, hidden=64, dtype="float32"), spec)
 
 
 def test_projections_in_different_formats(kernel):
@@ -124,9 +123,8 @@ def test_rows_without_a_slot_give_zeros_and_a_nan_row_spoils_only_itself(kernel,
 
 
 @pytest.mark.parametrize("format", [WeightFormat("float32"), WeightFormat("bfloat16")], ids=str)
+@pytest.mark.parametrize("kernel", NATIVE, indirect=True)
 def test_on_the_cpu_a_long_row_has_the_same_bits_however_many_share_its_expert(kernel, format):
-    if not kernel.name.startswith("cpu"):
-        pytest.skip("only the native kernel promises this by itself")
     spec = ExpertSpec(64, formats=Formats.all(format))
     x, routes, experts = random_case(spec, rows=11, hidden=4400, dtype="float32", slots=1, top_k=1)
     routes = Routes(np.repeat(np.arange(3, dtype=np.int32), [1, 2, 8])[:, None], np.ones_like(routes.gates))
