@@ -6,15 +6,18 @@ from dataclasses import dataclass, field, replace
 
 from moe_cluster.calls import LayerInfo, router_fingerprint
 from moe_cluster.checkpoint.config import Config
+from moe_cluster.checkpoint.differences import first_difference
+from moe_cluster.checkpoint.digest import Digests, digest_random_layer
 from moe_cluster.checkpoint.families import BUILT_IN
 from moe_cluster.checkpoint.family import find_family
 from moe_cluster.checkpoint.layout import Finder, StoredExpert, StoredLayer, first_expert_modules
 from moe_cluster.checkpoint.quantize import TARGETS
-from moe_cluster.checkpoint.readers import CheckpointReader, DummyReader
+from moe_cluster.checkpoint.readers import DummyReader
 from moe_cluster.checkpoint.scheme import Scheme, read_scheme
+from moe_cluster.checkpoint.source import Source
 from moe_cluster.checkpoint.store import open_store
 from moe_cluster.checkpoint.tensors import Tensors
-from moe_cluster.errors import ConfigError
+from moe_cluster.errors import CheckpointError, ConfigError
 from moe_cluster.formats import WeightFormat
 from moe_cluster.spec import ComputeDtype, ExpertSpec, Formats, LayerSpec, LoadFormat, Quantize, require_one_of
 from moe_cluster.weights import LayerReader
@@ -30,6 +33,7 @@ class ModelOptions:
     load_format: str = "safetensors"
     revision: str | None = None
     token: str | None = field(default=None, repr=False)
+    adapter: str | None = None  # a PEFT LoRA to merge: a folder, an fsspec URL or a Hugging Face name
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype or "float32", ComputeDtype)
@@ -45,6 +49,7 @@ class Model:
     model_type: str
     specs: Mapping[int, LayerSpec]
     finder: Finder | None  # None: random weights
+    source: Source | None = None  # the finder's files, as they were when the model was opened
 
     @property
     def first_spec(self) -> LayerSpec:
@@ -56,20 +61,44 @@ class Model:
         return self.finder.tensors.bytes_read if self.finder else 0
 
     def reader(self, layer: int) -> LayerReader:
-        if self.finder is None:
-            return DummyReader(self.specs[layer], layer)
-        return CheckpointReader(self.finder.tensors, self.finder.layer(layer), self.specs[layer])
+        """It raises `CheckpointError` if a file is no longer what was opened."""
+        return self.source.reader(layer) if self.source else DummyReader(self.specs[layer], layer)
+
+    def digest(self, layer: int) -> str:
+        """16 hex digits that name the values of the layer's router, experts and shared expert, as they are served."""
+        return self._digests(layer).weights
 
     def download(self) -> None:
         """Fills this machine's Hugging Face cache with the files that hold these layers, if they come from there."""
         if self.finder:
             self.finder.tensors.store.download(self.finder.files(self.specs))
 
-    def layer_infos(self) -> tuple[LayerInfo, ...]:
-        def fingerprint(layer: int) -> str:
-            return router_fingerprint(self.reader(layer).router().weight.T) if self.finder else ""
+    def layer_info(self, layer: int) -> LayerInfo:
+        fingerprint = router_fingerprint(self.reader(layer).router().weight.T) if self.source else ""
+        info, digests = LayerInfo.of(layer, self.specs[layer], fingerprint), self._digests(layer)
+        return replace(info, weights_digest=digests.weights, checkpoint_digest=digests.checkpoint)
 
-        return tuple(LayerInfo.of(layer, spec, fingerprint(layer)) for layer, spec in self.specs.items())
+    def layer_infos(self) -> tuple[LayerInfo, ...]:
+        if self.source:
+            self.source.sample(self.specs)
+        return tuple(map(self.layer_info, self.specs))
+
+    def require_same_shapes(self, other: "Model") -> None:
+        """Raises unless `other` can take this model's place with no new compile. Opening it checked its headers."""
+        if difference := first_difference(self.specs, other.specs):
+            remedy = "new weights must have the same layers, shapes and formats; restart the service for any others"
+            raise CheckpointError(f"{other.name} cannot replace {self.name}: {difference}; {remedy}")
+
+    def same_source(self, other: "Model", layer: int) -> bool:
+        """Whether the files prove, with no sampling, that the layer is the same in both. False if they cannot."""
+        if self.specs[layer] != other.specs.get(layer):
+            return False
+        if self.source and other.source:
+            return self.source.proves_same(other.source, layer)
+        return self.source is other.source  # Random weights are the same every time.
+
+    def _digests(self, layer: int) -> Digests:
+        return self.source.digests(layer) if self.source else digest_random_layer(self.specs[layer], layer)
 
 
 def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
@@ -98,7 +127,7 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
         options = replace(options, dtype=options.dtype or _compute_dtype(declared if first.quantised else first))
         specs = {layer: _stored_spec(spec, finder.layer(layer), options) for layer in layers}
     _report(scheme, specs, options)
-    return Model(str(name), str(config.get("model_type")), specs, finder)
+    return Model(str(name), str(config.get("model_type")), specs, finder, Source(finder, specs) if finder else None)
 
 
 def _chosen_layers(known: list[int], wanted: Iterable[int] | None, config: Config) -> list[int]:

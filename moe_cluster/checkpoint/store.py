@@ -10,9 +10,11 @@ from typing import Any, Protocol
 
 import fsspec
 import huggingface_hub as hub
+from fsspec.implementations.local import LocalFileSystem
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
+from moe_cluster.checkpoint.stamps import Stamp, stamp_file, stamp_object
 from moe_cluster.errors import CheckpointError, ConfigError, one_line
 
 
@@ -24,6 +26,11 @@ class Store(Protocol):
         """None if there is no such file."""
 
     def read(self, name: str, start: int, stop: int) -> bytes: ...
+
+    def stamp(self, name: str) -> Stamp: ...
+
+    def checksum(self, name: str) -> str | None:
+        """The file's SHA-256, if the store keeps one."""
 
     def local_path(self, name: str) -> Path | None:
         """The file on this machine's disk, if it is there."""
@@ -66,7 +73,16 @@ class FolderStore:
             raise unreadable(path, error) from error
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        return _read_file(self.folder / name, start, stop)
+        return _read_file(os.path.join(self.folder, name), start, stop)
+
+    def stamp(self, name: str) -> Stamp:
+        try:
+            return stamp_file(os.path.join(self.folder, name))
+        except OSError as error:
+            raise unreadable(self.folder / name, error) from error
+
+    def checksum(self, name: str) -> None:
+        return None
 
     def local_path(self, name: str) -> Path:
         return self.folder / name
@@ -92,6 +108,16 @@ class UrlStore:
     def read(self, name: str, start: int, stop: int) -> bytes:
         with self._file(name) as (filesystem, path):
             return _exactly(filesystem.cat_file(path, start=start, end=stop), stop - start, self.where(name))
+
+    def stamp(self, name: str) -> Stamp:
+        with self._file(name) as (filesystem, path):
+            if isinstance(filesystem, LocalFileSystem):
+                return stamp_file(path)
+            filesystem.invalidate_cache(path)
+            return stamp_object(self.where(name), filesystem.info(path))
+
+    def checksum(self, name: str) -> None:
+        return None
 
     def local_path(self, name: str) -> None:
         return None
@@ -134,12 +160,21 @@ class HubStore:
 
     def read(self, name: str, start: int, stop: int) -> bytes:
         if path := self.local_path(name):
-            return _read_file(path, start, stop)
+            return _read_file(str(path), start, stop)
         headers = {**build_hf_headers(token=self.token), "Range": f"bytes={start}-{stop - 1}"}
         with _hub_errors(self.where(name)):
             response = http_backoff("GET", self._url(name), headers=headers, follow_redirects=True, timeout=120)
             hf_raise_for_status(response)
         return _exactly(response.content, stop - start, self.where(name))
+
+    def stamp(self, name: str) -> Stamp:
+        return Stamp(f"{self.name}@{self.commit}/{name}")
+
+    def checksum(self, name: str) -> str | None:
+        if path := self.local_path(name):  # The cache links to a file that is named by its checksum.
+            return path.resolve().name if path.is_symlink() else None
+        with _hub_errors(self.where(name)):
+            return hub.get_hf_file_metadata(self._url(name), token=self.token).etag
 
     def local_path(self, name: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.name, name, revision=self.commit)
@@ -173,12 +208,12 @@ def _hub_errors(where: str) -> Iterator[None]:
         raise CheckpointError(f"{where}: cannot be fetched from Hugging Face ({one_line(error)}); {remedy}") from error
 
 
-def _read_file(path: Path, start: int, stop: int) -> bytes:
+def _read_file(path: str, start: int, stop: int) -> bytes:
     try:
-        with path.open("rb", buffering=0) as file:
-            return _exactly(os.pread(file.fileno(), stop - start, start), stop - start, str(path))
+        with open(path, "rb", buffering=0) as file:
+            return _exactly(os.pread(file.fileno(), stop - start, start), stop - start, path)
     except OSError as error:
-        raise unreadable(path, error) from error
+        raise unreadable(Path(path), error) from error
 
 
 def unreadable(path: Path, error: Exception) -> CheckpointError:

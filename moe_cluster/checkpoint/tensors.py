@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 
 from moe_cluster.checkpoint.config import LFS_POINTER, read_json
+from moe_cluster.checkpoint.stamps import Stamp
 from moe_cluster.checkpoint.store import Store, unreadable
 from moe_cluster.errors import CheckpointError
 
@@ -48,6 +49,7 @@ class Tensors:
     def __init__(self, store: Store) -> None:
         self.store = store
         self.bytes_read = 0  # of tensors, by this process
+        self.stamps: dict[str, Stamp] = {}  # by file, from before its header was read
         self._headers: dict[str, dict[str, Tensor]] = {}
         # A cached index is answer enough: asking the hub about a single file would need the network.
         only_index_cached = store.local_path(_INDEX) and not store.local_path(_SINGLE)
@@ -110,8 +112,13 @@ class Tensors:
             self.bytes_read += count
         return array
 
+    def has_same_header(self, file: str) -> bool:
+        return _read_header(self.store, file) == self._headers[file]
+
     def _header(self, file: str) -> dict[str, Tensor]:
         if file not in self._headers:
+            if self.store.size(file) is not None:
+                self.stamps[file] = self.store.stamp(file)
             self._headers[file] = _read_header(self.store, file)
         return self._headers[file]
 

@@ -97,7 +97,7 @@ class DescribeReply(_message.Message):
     def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
 
 class LayerInfo(_message.Message):
-    __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint")
+    __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint", "weights_digest", "checkpoint_digest")
     LAYER_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     NUM_EXPERTS_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,8 @@ class LayerInfo(_message.Message):
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FORMAT_FIELD_NUMBER: _ClassVar[int]
     ROUTER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    CHECKPOINT_DIGEST_FIELD_NUMBER: _ClassVar[int]
     layer: int
     hidden: int
     num_experts: int
@@ -120,7 +122,9 @@ class LayerInfo(_message.Message):
     dtype: str
     weight_format: str
     router_fingerprint: str
-    def __init__(self, layer: _Optional[int] = ..., hidden: _Optional[int] = ..., num_experts: _Optional[int] = ..., width: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., activation: _Optional[str] = ..., gates_on: _Optional[str] = ..., shared_width: _Optional[int] = ..., dtype: _Optional[str] = ..., weight_format: _Optional[str] = ..., router_fingerprint: _Optional[str] = ...) -> None: ...
+    weights_digest: str
+    checkpoint_digest: str
+    def __init__(self, layer: _Optional[int] = ..., hidden: _Optional[int] = ..., num_experts: _Optional[int] = ..., width: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., activation: _Optional[str] = ..., gates_on: _Optional[str] = ..., shared_width: _Optional[int] = ..., dtype: _Optional[str] = ..., weight_format: _Optional[str] = ..., router_fingerprint: _Optional[str] = ..., weights_digest: _Optional[str] = ..., checkpoint_digest: _Optional[str] = ...) -> None: ...
 
 class Routing(_message.Message):
     __slots__ = ("top_k", "score", "select_first", "renormalize", "scale", "router_bias", "selection_bias", "groups", "top_groups", "group_score")

@@ -51,6 +51,8 @@ class LayerInfoDict(TypedDict):
     dtype: str
     weight_format: str
     router_fingerprint: str
+    weights_digest: str
+    checkpoint_digest: str
 
 class RoutingDict(TypedDict):
     top_k: int

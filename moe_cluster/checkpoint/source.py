@@ -1,0 +1,56 @@
+"""The files behind a model's layers, as they were when it was opened."""
+
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from moe_cluster.checkpoint.digest import Digests, digest_layer
+from moe_cluster.checkpoint.layout import Finder
+from moe_cluster.checkpoint.readers import CheckpointReader
+from moe_cluster.checkpoint.seal import File, Seal, SealedReader, hash_small_files
+from moe_cluster.spec import LayerSpec
+from moe_cluster.weights import LayerReader
+
+_SAMPLERS = 32
+_SLOW_SECONDS = 0.02  # spent waiting for one layer's sample
+
+
+class Source:
+    def __init__(self, finder: Finder, specs: Mapping[int, LayerSpec]) -> None:
+        self._finder, self._specs = finder, specs
+        files = {layer: [File(finder.tensors, name) for name in finder.files([layer])] for layer in specs}
+        hashes = hash_small_files(list({file for own in files.values() for file in own}))
+        self._seals = {layer: Seal(files[layer], hashes, partial(self._digest, layer)) for layer in specs}
+        # Now, so that every host is sent the samples to check its own copy of the files against.
+        self.sample(layer for layer, seal in self._seals.items() if seal.needs_sample)
+
+    def reader(self, layer: int) -> LayerReader:
+        self._seals[layer].recheck_uncertain()
+        return SealedReader(self._unsealed(layer), self._seals[layer])
+
+    def digests(self, layer: int) -> Digests:
+        return self._seals[layer].digests()
+
+    def sample(self, layers: Iterable[int]) -> None:
+        """Works out the layers' digests. Threads hide a slow store's waits, but triple the time on a quick one."""
+        left = iter(layers)
+        for layer in left:
+            waited = time.perf_counter() - time.thread_time()
+            self.digests(layer)
+            if time.perf_counter() - time.thread_time() - waited > _SLOW_SECONDS:
+                with ThreadPoolExecutor(_SAMPLERS) as pool:
+                    list(pool.map(self.digests, left))
+
+    def proves_same(self, other: "Source", layer: int) -> bool:
+        ours, theirs = self._seals[layer].proofs(), other._seals[layer].proofs()
+        if len(ours) != len(theirs) or not all(a & b for a, b in zip(ours, theirs, strict=True)):
+            return False
+        # The config says how to read the same bytes: which tensors, and what one scale covers.
+        return self._finder.layer(layer) == other._finder.layer(layer)
+
+    def _unsealed(self, layer: int) -> CheckpointReader:
+        return CheckpointReader(self._finder.tensors, self._finder.layer(layer), self._specs[layer])
+
+    def _digest(self, layer: int) -> Digests:
+        return digest_layer(self._unsealed(layer), self._finder.names.transposed)
