@@ -143,5 +143,6 @@ def _escaped(what: str) -> ConfigError:
 
 
 def _access() -> tuple[str | None, Tls | None]:
-    tls = Tls(*(os.environ.get(f"MOE_CLUSTER_TLS_{part}") or None for part in ("CA", "CERT", "KEY", "SERVER_NAME")))
+    variables = "MOE_CLUSTER_TLS_CA", "MOE_CLUSTER_TLS_CERT", "MOE_CLUSTER_TLS_KEY", "MOE_CLUSTER_TLS_SERVER_NAME"
+    tls = Tls(*(os.environ.get(variable) or None for variable in variables))
     return os.environ.get(TOKEN_VARIABLE), None if tls == Tls() else tls

@@ -1,0 +1,1 @@
+"""Holds today's code to the released commit. `python -m tests.released.record` wrote everything in files/."""

@@ -1,0 +1,44 @@
+# Every key, each with a value that is not its default. Some exclude each other, so no service starts from this file.
+version: 1
+model: some/model
+load-format: dummy
+revision: 1.10
+layers: [0-3, 7]
+dtype: float32
+quantize: fp8
+mesh: {attn_dp: 2, model: 2}
+backend: gmm_ep
+exchange: all_to_all
+max_batch_tokens: 512
+hosts: 2
+replicas: 3
+devices-per-host: 2
+ray-address: auto
+tpu: v6e:4x4
+platform: tpu
+kernel: cpu:avx2
+deterministic: yes
+fp8-dispatch: on
+cache-dir: /data/cache
+step-timeout: 1.5
+start-timeout: 20
+dashboard: false
+metrics-port: 9000
+port: 9001
+health-port: 9002
+batching: off
+drain-timeout: 4
+max-queued-bytes: 2097152
+until-stdin-closes: true
+listen: 0.0.0.0
+token-file: /secrets/token
+admin-token-file: /secrets/admin-token
+tls-cert: /secrets/tls.crt
+tls-key: /secrets/tls.key
+tls-client-ca: /secrets/ca.crt
+insecure: true
+--spare-slots: 1
+placement: /data/placement.json
+rebalance-above: 1.2
+rebalance-interval: 5
+rebalance-window: 4096
