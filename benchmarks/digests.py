@@ -31,7 +31,7 @@ def main() -> None:
             for _ in range(spec.num_experts):  # Loading checks the files' stamps after each expert.
                 source._seals[layer].read(tuple)
 
-    turns = [(seconds(lambda: moe_cluster.load(folder).close()), seconds(digests)) for _ in range(7)]
+    turns = [(seconds(lambda: moe_cluster.load(folder).close()), seconds(digests)) for _ in range(5)]
     load, added = map(statistics.median, zip(*turns, strict=True))
     row = [f"{load:.2f}", f"{added:.3f}", f"{added / (load - added):.1%}"]
     print_table(["Loading, s", "Of which digests and checks", "Added"], [row])

@@ -35,7 +35,7 @@ class LayerInfo:
     weight_format: str
     router_fingerprint: str  # empty for random weights
     weights_digest: str = ""  # of the router, experts and shared expert as served; empty from an older service
-    checkpoint_digest: str = ""  # `FORMATS:DIGEST` of the routed experts as stored; empty if no checkpoint has them
+    checkpoint_digest: str = ""  # `FORMATS:DIGEST[:ADAPTER]` of the routed experts as stored; empty if random
 
     @classmethod
     def of(cls, layer: int, spec: LayerSpec, fingerprint: str = "") -> "LayerInfo":

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from moe_cluster.calls import LayerInfo, router_fingerprint
+from moe_cluster.checkpoint.adapter import WEIGHTS, choose_adapter
 from moe_cluster.checkpoint.config import Config
 from moe_cluster.checkpoint.differences import first_difference
 from moe_cluster.checkpoint.digest import Digests, digest_random_layer
@@ -39,6 +40,8 @@ class ModelOptions:
         require_one_of("dtype", self.dtype or "float32", ComputeDtype)
         require_one_of("quantize", self.quantize or "fp8", Quantize)
         require_one_of("load_format", self.load_format, LoadFormat)
+        if self.adapter is not None and self.load_format == "dummy":
+            raise ConfigError("an adapter cannot be merged into random weights: leave out --load-format dummy")
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +75,8 @@ class Model:
         """Fills this machine's Hugging Face cache with the files that hold these layers, if they come from there."""
         if self.finder:
             self.finder.tensors.store.download(self.finder.files(self.specs))
+        if self.source and self.source.adapter:
+            self.source.adapter.tensors.store.download([WEIGHTS])
 
     def layer_info(self, layer: int) -> LayerInfo:
         fingerprint = router_fingerprint(self.reader(layer).router().weight.T) if self.source else ""
@@ -127,7 +132,11 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
         options = replace(options, dtype=options.dtype or _compute_dtype(declared if first.quantised else first))
         specs = {layer: _stored_spec(spec, finder.layer(layer), options) for layer in layers}
     _report(scheme, specs, options)
-    return Model(str(name), str(config.get("model_type")), specs, finder, Source(finder, specs) if finder else None)
+    source = None
+    if finder:
+        adapter = choose_adapter(options.adapter, options.token, store, family.moe_layers(config), family.names)
+        source = Source(finder, specs, adapter)
+    return Model(str(name), str(config.get("model_type")), specs, finder, source)
 
 
 def _chosen_layers(known: list[int], wanted: Iterable[int] | None, config: Config) -> list[int]:

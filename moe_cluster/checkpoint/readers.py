@@ -22,8 +22,8 @@ class CheckpointReader:
 
     def router(self) -> RouterWeights[np.ndarray]:
         def read(tensor: Tensor) -> np.ndarray:
-            flat = self.tensors.read(tensor, (1, 1, int(np.prod(tensor.shape))), (0, slice(None), slice(None)))
-            return np.ascontiguousarray(flat.reshape(tensor.shape).T, np.float32)
+            whole = self.tensors.read(tensor, (1, *(1, *tensor.shape)[-2:]), (0, slice(None), slice(None)))  # type: ignore[arg-type]
+            return np.ascontiguousarray(whole.reshape(tensor.shape).T, np.float32)
 
         stored = self.stored
         optional = (stored.router_bias, stored.selection_bias, stored.shared_gate)

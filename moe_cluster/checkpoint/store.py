@@ -39,17 +39,17 @@ class Store(Protocol):
         """Keeps the files on this machine for next time, if the store has a cache."""
 
 
-def open_store(model: str, revision: str | None, token: str | None) -> Store:
+def open_store(model: str, revision: str | None, token: str | None, config: str = "config.json") -> Store:
     folder = Path(model).expanduser()
     if "://" not in model and not os.path.exists(folder) and re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", model):
         with _hub_errors(model):
-            config = hub.hf_hub_download(model, "config.json", revision=revision, token=token)
-        return HubStore(model, Path(config).parent.name, token or hub.get_token())
+            fetched = hub.hf_hub_download(model, config, revision=revision, token=token)
+        return HubStore(model, Path(fetched).parent.name, token or hub.get_token())
     if revision is not None:
         raise ConfigError(f"a revision applies to a Hugging Face name, and {model} is not one")
     if "://" in model:
         return UrlStore(model.rstrip("/"))
-    if os.path.isfile(folder) and (folder.name == "config.json" or folder.suffix == ".safetensors"):
+    if os.path.isfile(folder) and (folder.name == config or folder.suffix == ".safetensors"):
         folder = folder.parent
     if not os.path.isdir(folder):
         raise CheckpointError(f"{model}: no such folder; give a model's folder, a Hugging Face name or a URL")

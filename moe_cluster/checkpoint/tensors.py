@@ -46,16 +46,16 @@ class Tensor:
 class Tensors:
     """A checkpoint's tensors by name. A file's header is read when one of its tensors is first wanted."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, single: str = _SINGLE) -> None:
         self.store = store
         self.bytes_read = 0  # of tensors, by this process
         self.stamps: dict[str, Stamp] = {}  # by file, from before its header was read
         self._headers: dict[str, dict[str, Tensor]] = {}
         # A cached index is answer enough: asking the hub about a single file would need the network.
-        only_index_cached = store.local_path(_INDEX) and not store.local_path(_SINGLE)
-        if not only_index_cached and store.size(_SINGLE) is not None:
-            self._listing = _SINGLE
-            self.files = dict.fromkeys(self._header(_SINGLE), _SINGLE)
+        only_index_cached = store.local_path(_INDEX) and not store.local_path(single)
+        if not only_index_cached and store.size(single) is not None:
+            self._listing = single
+            self.files = dict.fromkeys(self._header(single), single)
             return
         self._listing, index = _INDEX, read_json(store, _INDEX)
         if index is None:

@@ -83,6 +83,7 @@ def load(
     load_format: str = "safetensors",
     revision: str | None = None,
     token: str | None = None,
+    adapter: str | os.PathLike[str] | None = None,
     mesh: MeshShape | str | None = None,
     backend: str = "auto",
     exchange: str = "auto",
@@ -92,7 +93,8 @@ def load(
     fp8_dispatch: bool = False,
 ) -> LocalExperts:
     """Loads a model's experts onto this process's JAX devices. The arguments are `moe-cluster serve`'s flags."""
-    options = ModelOptions(None if layers is None else tuple(layers), dtype, quantize, load_format, revision, token)
+    chosen, merged = None if layers is None else tuple(layers), None if adapter is None else os.fspath(adapter)
+    options = ModelOptions(chosen, dtype, quantize, load_format, revision, token, merged)
     shape = MeshShape.parse(mesh) if isinstance(mesh, str) else mesh
     runtime = RuntimeOptions(
         shape,

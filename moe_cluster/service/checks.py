@@ -4,7 +4,7 @@ import ipaddress
 import logging
 import os
 import socket
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +39,7 @@ def check(config: ServiceConfig) -> Checked:
     access = access_from(config)
     _require_free_ports(config)
     options = ModelOptions(config.layers, config.dtype, config.quantize, config.load_format, config.revision)
+    options = replace(options, adapter=None if config.adapter is None else str(config.adapter))
     model = open_model(config.model, options)
     mesh = _known_mesh(config, model)
     asked, placements = starting_placements(config, model, mesh)

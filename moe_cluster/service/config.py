@@ -45,6 +45,9 @@ class ServiceConfig:
     model: str = field(metadata={"flag": Flag("", str, "MODEL", "a Hugging Face name, a folder or an fsspec URL")})
     load_format: LoadFormat = _model("safetensors", get_args(LoadFormat), help="dummy: random weights")
     revision: str | None = _model(None, str, "REVISION", "a branch, tag or commit on Hugging Face; see HF_TOKEN too")
+    adapter: File | None = _model(
+        None, str, "FOLDER", "a PEFT LoRA to merge into the experts, routers and shared experts"
+    )
     layers: tuple[int, ...] | None = _model(None, values.layer_list, "0-3,7", "default: every MoE layer")
     dtype: ComputeDtype | None = _model(None, get_args(ComputeDtype), help="to compute in; default: the checkpoint's")
     quantize: Quantize | None = _model(None, get_args(Quantize), help="round float experts to this while loading")

@@ -1,0 +1,332 @@
+"""Opens a PEFT LoRA, and finds the stored matrix that each of its tensors changes.
+
+A tensor for an MoE block is either applied exactly or refused. The others, such as attention's, are the engine's.
+"""
+
+import hashlib
+import json
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+from moe_cluster.checkpoint.config import Config, read_json
+from moe_cluster.checkpoint.family import Names
+from moe_cluster.checkpoint.layout import StoredExpert, StoredLayer
+from moe_cluster.checkpoint.matrices import Grid
+from moe_cluster.checkpoint.merging import Changes, LowRank, Term
+from moe_cluster.checkpoint.store import Store, open_store
+from moe_cluster.checkpoint.tensors import Tensor, Tensors
+from moe_cluster.errors import CheckpointError, ConfigError
+from moe_cluster.spec import LayerSpec
+
+log = logging.getLogger(__name__)
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+_MERGE_IT = "merge it with PEFT's merge_and_unload, and serve the result"
+_FLOATS = ("F32", "F16", "BF16")
+_SAMPLED_VALUES = 2048
+
+_IN_A_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.(.*)")
+_OTHER_TOWERS = re.compile(r"mtp|nextn|draft|vis[iu]|audio|speech|talker|encoder")
+_FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_([AB])\.weight")
+_ROUTED = re.compile(r"(?:^|\.)(?:experts|block_sparse_moe\.(?:in|out)put_linear)\.")
+_ROUTERS = ("gate", "router", "router.layer")
+_PROJECTIONS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
+
+# Settings that are applied, or that only say which tensors there are or how they were trained. Any other must be off.
+_UNDERSTOOD = {
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "init_lora_weights"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *("modules_to_save", "bias", "trainable_token_indices", "ensure_weight_tying", "lora_dropout", "eva_config"),
+    *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
+    *("megatron_core", "qalora_group_size", "runtime_config"),
+}
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")  # The others change the base weights.
+
+
+class Adapter:
+    """It can be sent to a host."""
+
+    def __init__(self, store: Store) -> None:
+        values = read_json(store, CONFIG)
+        if values is None:
+            raise CheckpointError(
+                f"{store.where(CONFIG)}: no such file; give the folder that PEFT saved the adapter in"
+            )
+        if store.size(WEIGHTS) is None:
+            raise CheckpointError(f"{store.where(WEIGHTS)}: no such file; save the adapter as safetensors")
+        self.config, self.tensors = Config(values, store.where(CONFIG)), Tensors(store, WEIGHTS)
+        # By layer, each tensor under its name within the layer. Those of no layer are under -1.
+        self.layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for name in self.tensors.files:
+            found = _IN_A_LAYER.search(name)
+            if not _OTHER_TOWERS.search(name[: found.start()] if found else name):
+                self.layers[int(found[1]) if found else -1][found[2] if found else name] = self.tensors[name]
+
+    @classmethod
+    def open(cls, name: str, token: str | None = None) -> "Adapter":
+        """`name` is a folder, an fsspec URL or a Hugging Face name."""
+        return cls(open_store(name, None, token, CONFIG))
+
+    @property
+    def routed_layers(self) -> list[int]:
+        """Those whose routed experts it changes."""
+        return sorted(layer for layer, tensors in self.layers.items() if any(map(_ROUTED.search, tensors)))
+
+    def digest(self, layer: int) -> str:
+        """Names its part in a layer, by its scales and the first rows of each tensor. An engine can work it out too."""
+        scales = [self.config.get(key) or None for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
+        digest = hashlib.sha256(json.dumps(scales, sort_keys=True).encode())
+        for name, tensor in sorted(self.layers.get(layer, {}).items()):
+            if tensor.dtype in _FLOATS and (size := math.prod(tensor.shape)):
+                first = slice(max((_SAMPLED_VALUES, *tensor.shape[-1:])))
+                digest.update(name.encode() + self.tensors.read(tensor, (1, 1, size), (0, slice(1), first)).tobytes())
+        return digest.hexdigest()[:16]
+
+    def changes(self, base: Tensors, names: Names, layer: int, stored: StoredLayer, spec: LayerSpec) -> Changes:
+        matcher = _Matcher(self, base, names, stored, spec, Changes())
+        matcher.match(self.layers.get(layer, {}))
+        return matcher.changes
+
+    def require_plain_lora(self) -> None:
+        config = self.config
+        unknown = [key for key, value in config.values.items() if value and key not in _UNDERSTOOD]
+        if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
+            unknown.insert(0, "init_lora_weights")
+        if config.get("peft_type") != "LORA":
+            unknown.insert(0, "peft_type")
+        if unknown:
+            setting = f"{unknown[0]} is {json.dumps(config.get(unknown[0]))}"
+            raise config.error(f"{setting}, and moe-cluster applies only a plain LoRA; {_MERGE_IT}")
+
+    def rank_and_scale(self, target: str) -> tuple[int, float]:
+        """`target` is a module or parameter as PEFT names it. The first pattern that matches it holds."""
+
+        def setting(patterns: str, usual: str) -> Config:
+            try:
+                given = self.config.get(patterns) or {}
+                found = (value for key, value in given.items() if re.match(rf"(.*\.)?({key})$", target))
+                return replace(self.config, values={usual: next(found, self.config.get(usual, 8))})
+            except (AttributeError, re.error):
+                raise self.config.error(f"{patterns} must map regular expressions to numbers") from None
+
+        rank, alpha = (
+            setting("rank_pattern", "r").count("r"),
+            setting("alpha_pattern", "lora_alpha").number("lora_alpha"),
+        )
+        if rank < 1:
+            raise self.config.error(f"r is {rank}; set it to the rank that the adapter was trained with")
+        return rank, alpha / (math.sqrt(rank) if self.config.flag("use_rslora") else rank)
+
+
+def choose_adapter(
+    named: str | None, token: str | None, model: Store, moe_layers: Collection[int], names: Names
+) -> Adapter | None:
+    """The one that is named. One that lies beside the weights may have been merged already, so the user must say."""
+    if named is None:
+        if model.size(CONFIG) is not None and not _is_for_the_engine(model, moe_layers, names):
+            remedy = "name its folder with --adapter to merge it, or move it away to serve the model without it"
+            raise CheckpointError(f"{model.where(CONFIG)}: a PEFT adapter lies beside the weights; {remedy}")
+        return None
+    if not str(named):
+        raise ConfigError("the adapter's name is empty")
+    adapter = Adapter.open(str(named), token)
+    adapter.require_plain_lora()
+    for layer in set(adapter.routed_layers) - set(moe_layers):
+        tensor = next(tensor for name, tensor in adapter.layers[layer].items() if _ROUTED.search(name))
+        raise adapter.tensors.error(
+            tensor, "is for experts that this model lacks; serve the model that it was made for"
+        )
+    if others := len(adapter.tensors.files) - len(_in_blocks(adapter, moe_layers, names)):
+        log.warning("%d tensors of %s are outside the MoE blocks: the engine must apply those itself", others, named)
+    return adapter
+
+
+def _is_for_the_engine(model: Store, moe_layers: Collection[int], names: Names) -> bool:
+    return model.size(WEIGHTS) is not None and not _in_blocks(Adapter(model), moe_layers, names)
+
+
+def _in_blocks(adapter: Adapter, layers: Collection[int], names: Names) -> list[str]:
+    return [name for n in layers for name in adapter.layers.get(n, ()) if _within_block(name, names, True) is not None]
+
+
+def _within_block(name: str, names: Names, has_shared: bool) -> str | None:
+    """A name within the layer, as one within its MoE block. None if it is elsewhere."""
+    for block in filter(None, names.blocks):
+        if name.startswith(f"{block}."):
+            return name[len(block) + 1 :]
+    beside = has_shared and names.shared.startswith("../") and name.startswith(f"{names.shared[3:]}.")
+    # Whatever else speaks of experts is taken too, so that a block under an unknown name is refused and not ignored.
+    return name if beside or re.search(r"(^|\.)(experts|router|shared_experts?)\.", name) else None
+
+
+@dataclass(frozen=True)
+class _Pair:
+    """A module's factors. PEFT nests one pair inside another, where it adapts several parameters of a module."""
+
+    module: str  # within the block
+    a: Tensor
+    b: Tensor
+
+    @property
+    def target(self) -> str:
+        return self.a.name.removeprefix("base_model.model.").replace(".base_layer", "").removesuffix(".lora_A.weight")
+
+
+@dataclass(frozen=True)
+class _Matcher:
+    """Fills in one layer's `changes`."""
+
+    adapter: Adapter
+    base: Tensors
+    names: Names
+    stored: StoredLayer
+    spec: LayerSpec
+    changes: Changes
+
+    def match(self, tensors: dict[str, Tensor]) -> None:
+        factors: dict[tuple[str, str], dict[str, Tensor]] = defaultdict(dict)
+        for name, tensor in tensors.items():
+            if (rest := _within_block(name, self.names, self.spec.shared is not None)) is None:
+                continue
+            if tensor.dtype not in _FLOATS:
+                raise self._refuse(tensor, f"is {tensor.dtype}, not a float of 16 or 32 bits")
+            if found := _FACTOR.fullmatch(rest):
+                factors[found[1], found[2]][found[3]] = tensor
+            else:
+                self._replace(rest.replace(".base_layer", ""), tensor)
+        stacks, stack_modules = [], {stack.rpartition(".")[0] for both in self.names.stacks for stack in both}
+        for (module, _), both in factors.items():
+            if len(both) != 2 or any(len(tensor.shape) != 2 for tensor in both.values()):
+                raise self._refuse(next(iter(both.values())), "is not one of two matrices, lora_A and lora_B")
+            pair = _Pair(module, both["A"], both["B"])
+            if module in (*stack_modules, "experts"):
+                stacks.append(pair)
+            elif _ROUTED.match(f"{module}."):
+                self._add_to_one_expert(pair)
+            else:
+                self._add_by_name(pair)
+        self._add_to_stacks(stacks)
+
+    def _replace(self, name: str, tensor: Tensor) -> None:
+        """A tensor that was trained whole, through `modules_to_save` or `bias`."""
+        old = self._stored_tensor(name, tensor)
+        if old.shape != tensor.shape:
+            raise self._misfit(tensor, list(old.shape))
+        self.changes.replacements[old.name] = tensor
+
+    def _add_by_name(self, pair: _Pair) -> None:
+        """To the router, the shared expert or its gate."""
+        old = self._stored_tensor(f"{pair.module}.weight", pair.a)
+        if len(old.shape) != 2:
+            raise self._refuse(pair.a, f"is for {old.name}, which is no matrix")
+        self.changes.terms[old.name, 0].append(Term(self._low_rank(pair, "weight", (old.shape[0], old.shape[1]))))
+
+    def _add_to_one_expert(self, pair: _Pair) -> None:
+        kinds = {**_PROJECTIONS, "gate_up_proj": "gate_up"} | dict(
+            zip(self.names.projections, ("gate", "up", "down"), strict=True)
+        )
+        found = re.fullmatch(r"experts\.(\d+)\.(\w+)", pair.module)
+        if not found or int(found[1]) >= len(self.stored.experts) or kinds.get(found[2]) not in self._shapes():
+            raise self._refuse(pair.a, "is for no matrix of this model's experts")
+        kind = kinds[found[2]]
+        self._add_to_expert(
+            self.stored.experts[int(found[1])], kind, Term(self._low_rank(pair, "weight", self._shapes()[kind]))
+        )
+
+    def _add_to_stacks(self, pairs: list[_Pair]) -> None:
+        """PEFT does not record which parameter a pair is for, nor which way round it is. Only its sizes tell."""
+        shapes = {kind: shape for kind, shape in self._shapes().items() if kind != "gate"}
+        if "gate_up" in shapes:
+            del shapes["up"]
+        matched, ways = {}, set()
+        for pair in pairs:
+            sizes = pair.b.shape[0], pair.a.shape[1]
+            fitting = [kind for kind, shape in shapes.items() if sorted(shape) == sorted(sizes)]
+            if len(fitting) != 1 or fitting[0] in matched:
+                known = " and ".join(f"{kind}_proj {list(shape)}" for kind, shape in shapes.items())
+                raise self._refuse(
+                    pair.a, f"makes a product of {list(sizes)}, which does not single out one of {known}"
+                )
+            matched[fitting[0]] = pair
+            if sizes[0] != sizes[1]:
+                ways.add(sizes != shapes[fitting[0]])
+        if pairs and len(ways) != 1:
+            raise self._refuse(pairs[0].a, "could be either way round, as releases of PEFT differ and no shape tells")
+        for kind, pair in matched.items():
+            flipped, parameter = True in ways, f"{kind}_proj" if pair.module == "experts" else "weight"
+            low_rank = self._low_rank(pair, parameter, shapes[kind], len(self.stored.experts), flipped)
+            for number, expert in enumerate(self.stored.experts):
+                self._add_to_expert(expert, kind, Term(low_rank, expert=number))
+
+    def _add_to_expert(self, expert: StoredExpert, kind: str, term: Term) -> None:
+        kinds, everything = ("gate", "up") if kind == "gate_up" else (kind,), slice(None)
+        for one in kinds:
+            matrix = getattr(expert, one)
+            grid = matrix.values
+            if matrix.format.quantised or not isinstance(grid, Grid):
+                raise self._quantised(term.pair.a, grid.tensor)
+            taken = self._half(one, self.names.interleaved) if kind == "gate_up" else everything
+            placed = self._half(one, expert.interleaved) if one != "down" and expert.gate is expert.up else everything
+            placed_term = replace(term, taken=taken, placed=placed, transposed=grid.transposed)
+            self.changes.terms[grid.tensor.name, expert.index].append(placed_term)
+
+    def _half(self, kind: str, interleaved: bool) -> slice:
+        """The gate's or the up projection's outputs, where one matrix holds both."""
+        second, width = int(kind == "up"), self.spec.experts.width
+        return slice(second, None, 2) if interleaved else slice(second * width, (second + 1) * width)
+
+    def _shapes(self) -> dict[str, tuple[int, int]]:
+        """Of one routed expert's matrices, as outputs and inputs."""
+        first, width = self.stored.experts[0], self.spec.experts.width
+        hidden = getattr(self.spec, "expert_hidden", self.spec.hidden)
+        gated = {"gate": (width, hidden), "gate_up": (2 * width, hidden)} if first.gate else {}
+        return {**gated, "up": (width, hidden), "down": (hidden, width)}
+
+    def _low_rank(
+        self, pair: _Pair, parameter: str, shape: tuple[int, int], experts: int = 1, flipped: bool = False
+    ) -> LowRank:
+        full = f"{pair.target}.{parameter}"
+        named = any(f".{full}".endswith(f".{name}") for name in self.adapter.config.items("target_parameters") or ())
+        rank, scale = self.adapter.rank_and_scale(full if named or experts > 1 else pair.target)
+        outputs, inputs = shape[::-1] if flipped else shape
+        for tensor, wanted in ((pair.a, (rank * experts, inputs)), (pair.b, (outputs, rank * experts))):
+            if tensor.shape != wanted:
+                raise self._misfit(tensor, list(wanted))
+        return LowRank(pair.a, pair.b, scale, experts, flipped)
+
+    def _stored_tensor(self, name: str, cause: Tensor) -> Tensor:
+        """Any of the block's but the routed experts', whose layout in a file may not be the one that PEFT saw."""
+        found = next(filter(self.base.__contains__, self._spellings(name)), None)
+        if found is None or _ROUTED.search(found):
+            raise self._refuse(cause, "is in an MoE block, but is nothing that moe-cluster can apply")
+        if self.base[found].dtype not in _FLOATS:
+            raise self._quantised(cause, self.base[found])
+        return self.base[found]
+
+    def _spellings(self, name: str) -> Iterator[str]:
+        """What the checkpoint may call a tensor. transformers renames some blocks and routers when it loads them."""
+        known = self.stored.experts[0].down.values.tensor.name
+        in_layer = _IN_A_LAYER.search(known)
+        stem = known[: in_layer.start(2)] if in_layer else ""
+        module, _, leaf = name.rpartition(".")
+        routers = (*self.names.routers, *_ROUTERS)
+        for block in (*self.names.blocks, ""):
+            for spelling in (name, *(f"{router}.{leaf}" for router in routers if module in routers)):
+                yield f"{stem}{block}.{spelling}" if block else stem + spelling
+
+    def _quantised(self, tensor: Tensor, stored: Tensor) -> CheckpointError:
+        remedy = "serve the float checkpoint with --adapter and --quantize"
+        return self.adapter.tensors.error(
+            tensor, f"cannot be added exactly to {stored.name}, which is quantised; {remedy}"
+        )
+
+    def _misfit(self, tensor: Tensor, wanted: list[int]) -> CheckpointError:
+        cause = f"has shape {list(tensor.shape)}, but the model and {CONFIG} imply {wanted}"
+        return self.adapter.tensors.error(tensor, f"{cause}; serve the model that it was made for")
+
+    def _refuse(self, tensor: Tensor, cause: str) -> CheckpointError:
+        return self.adapter.tensors.error(tensor, f"{cause}; {_MERGE_IT}")
