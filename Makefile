@@ -11,9 +11,9 @@ SLOW := slow and not exhaustive and not tpu
 LAYER_TESTS := tests/kernels tests/layer tests/tpu
 # Only tests need the TPU compiler. It is for x86-64 Linux alone, and not every package index offers it.
 TPU_COMPILER := install --quiet --constraint constraints.txt 'jax[tpu]' \
-	|| echo "warning: libtpu could not be installed, so the tests that compile for a TPU will be SKIPPED"
+	|| echo "warning: libtpu could not be installed, so the TPU kernels will be lowered, and NOT compiled"
 
-.PHONY: demo test test-slow test-slow-layer test-slow-service test-exhaustive test-newest lint bench stubs
+.PHONY: demo test test-slow test-slow-layer test-slow-service test-exhaustive test-newest tpu-record lint bench stubs
 
 demo: $(READY)
 	$(BIN)/moe-cluster generate $(MODEL) "$(PROMPT)"
@@ -42,6 +42,11 @@ test-exhaustive: $(READY)
 
 test-newest: .venv-newest/.ready
 	.venv-newest/bin/pytest -q -n $(JOBS) -m "not slow and not tpu or newest" $(LAYER_TESTS) tests/test_dummy.py
+
+# After a deliberate change to a TPU kernel, and whenever libtpu installs: see docs/tpu.md.
+tpu-record: $(READY) .venv-newest/.ready
+	$(BIN)/python -m benchmarks.tpu.matrix
+	.venv-newest/bin/python -m benchmarks.tpu.matrix
 
 lint: $(READY)
 	$(BIN)/ruff check .

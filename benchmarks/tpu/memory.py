@@ -10,9 +10,8 @@ from dataclasses import dataclass, replace
 
 import jax
 
-from benchmarks.tpu.matrix import SLICES, Case
+from benchmarks.tpu.cases import SLICES, Case
 from benchmarks.tpu.models import MODELS, in_format
-from moe_cluster.layer.offline import compile_layer
 from moe_cluster.planning.traffic import sent_bytes
 from moe_cluster.spec import Routing
 
@@ -65,7 +64,7 @@ def main() -> int:
     print(f"JAX {jax.__version__}; MiB per device")
     for case in (case for case in cases() if words <= set(case.words)):
         plan = case.plan()
-        temp = compile_layer(plan, TOKENS).temp_bytes
+        temp = case.compile().temp_bytes
         sent = sent_bytes(case.spec, plan.backend, plan.exchange, plan.shape, TOKENS)
         missed |= temp > temp_limit(case) or sent > sent_limit(case)
         print(

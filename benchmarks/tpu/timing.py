@@ -12,7 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks.tpu.matrix import PATHS, plan_for
+from benchmarks.tpu.cases import PATHS, plan_for
 from benchmarks.tpu.models import MODELS
 from moe_cluster.formats import round_up
 from moe_cluster.layer import LayerWeights, Plan, abstract_weights

@@ -54,14 +54,18 @@ def absent_devices(chip: str, topology: str) -> tuple[jax.Device, ...]:
         raise ConfigError(f"the TPU compiler knows no slice {chip}:{topology}: {error}") from error
 
 
-def compile_layer(plan: Plan, tokens: int) -> CompiledLayer:
+def trace_layer(plan: Plan, tokens: int) -> jax.stages.Traced:
     """The whole block's `step` on a bucket of `tokens`, sharded as the service shards it."""
     spec, multiple = plan.spec, token_multiple(plan.spec.routing.top_k, plan.shape)
     if tokens < 1 or tokens % multiple:
         raise ConfigError(f"a bucket on the mesh {plan.shape} is a multiple of {multiple} tokens; got {tokens}")
     x = jax.ShapeDtypeStruct((tokens, spec.hidden), spec.dtype, sharding=plan.token_sharding)
     counts = jax.ShapeDtypeStruct((plan.shape.token_shards,), jnp.int32, sharding=plan.token_sharding)
-    compiled = jax.jit(step, static_argnames="plan").lower(x, abstract_weights(plan), plan, None, counts).compile()
+    return jax.jit(step, static_argnames="plan").trace(x, abstract_weights(plan), plan, None, counts)
+
+
+def compile_layer(plan: Plan, tokens: int) -> CompiledLayer:
+    compiled = trace_layer(plan, tokens).lower().compile()
     memory, text = compiled.memory_analysis(), compiled.as_text()
     assert memory is not None and text is not None
     return CompiledLayer(memory.temp_size_in_bytes, text)

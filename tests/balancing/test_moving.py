@@ -1,6 +1,5 @@
 """Copies in the layer, and moving experts under a running runtime."""
 
-import importlib.util
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -10,10 +9,8 @@ import pytest
 
 from moe_cluster.errors import CheckpointError, ConfigError, InternalError
 from moe_cluster.formats import MXFP4, WeightFormat
-from moe_cluster.layer import Choices, make_mesh, make_plan, shard_weights
+from moe_cluster.layer import Choices, shard_weights
 from moe_cluster.layer.copies import spread
-from moe_cluster.layer.offline import absent_devices, compile_layer
-from moe_cluster.spec import MeshShape, Routing
 from moe_cluster.wire.steps import Step
 from tests import reference
 from tests.balancing.hosts import MemoryModel, run_step, start_runtime
@@ -134,14 +131,3 @@ def test_a_hot_experts_tokens_go_where_there_is_room_in_this_step():
         assert np.bincount(slots[slots >= 0], minlength=6).tolist() == wanted
     lone = np.array([[0, -1]] + [[-1, -1]] * 39)
     assert 7 <= sum(int(choose(lone, placement, shard)[0, 0]) == 0 for shard in range(16)) <= 9
-
-
-@pytest.mark.skipif(importlib.util.find_spec("libtpu") is None, reason="libtpu is not installed")
-@pytest.mark.skipif(jax.default_backend() == "tpu", reason="libtpu is in use for the real chips")
-@pytest.mark.parametrize(
-    "backend", [pytest.param("fused_ep", marks=pytest.mark.slow), pytest.param("gmm_ep", marks=EXHAUSTIVE)]
-)
-def test_an_odd_number_of_slots_compiles_for_a_tpu(backend):
-    spec = layer_spec(hidden=1024, num_experts=32, routing=Routing(8), dtype="bfloat16")
-    mesh = make_mesh(MeshShape(attn_dp=8), absent_devices("v6e", "2x4"))
-    assert "moe_" in compile_layer(make_plan(spec, mesh, Choices(backend), spare_slots=1), 1024).text

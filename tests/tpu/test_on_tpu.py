@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from jax.experimental import multihost_utils
 
-from benchmarks.tpu.matrix import PATHS, plan_for
+from benchmarks.tpu.cases import PATHS, plan_for
 from moe_cluster.layer import TopK, moe, shard_weights
 from moe_cluster.spec import Activation, ExpertSpec, Formats, Routing
 from tests import reference
@@ -28,7 +28,7 @@ LAYER = layer_spec(
 @pytest.fixture
 def devices():
     if jax.default_backend() != "tpu":
-        pytest.skip(f"needs a TPU, and JAX is on {jax.default_backend()}; JAX_PLATFORMS=tpu,cpu chooses it")
+        pytest.skip("needs a TPU")  # and JAX_PLATFORMS=tpu,cpu
     return jax.devices()
 
 
