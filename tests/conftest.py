@@ -9,5 +9,7 @@ os.environ.setdefault("ENABLE_RUNTIME_UPTIME_TELEMETRY", "0")
 
 from hypothesis import HealthCheck, settings
 
+from tests.skips import pytest_configure  # noqa: F401
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")

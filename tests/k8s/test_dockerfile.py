@@ -90,9 +90,7 @@ def build(folder):
     return stage
 
 
-@pytest.mark.skipif(
-    not importlib.util.find_spec("libtpu"), reason="the image needs libtpu, which is not to be had here"
-)
+@pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
 def test_the_image_has_what_the_chart_runs_and_serves_as_its_user():
     if reason := unavailable():
         pytest.skip(reason)
