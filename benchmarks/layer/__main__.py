@@ -18,7 +18,6 @@ from benchmarks.layer.limits import Gauge, Limit
 from benchmarks.layer.peers import VLLM_PYTHON, RaggedDot, Vllm
 from benchmarks.timing import medians, print_table
 
-TOKENS = (1, 16, 128, 1024)
 PEERS = ("vLLM", "transformers", "its loop", "in float32", "`ragged_dot`")
 _HOPELESS_SECONDS, _HOPELESS_RATIO = 0.3, 20  # a peer past both would take minutes on more tokens, and is left out
 _LEGEND = {"its loop": "transformers' loop", "in float32": "that loop in float32", "`ragged_dot`": "ragged_dot"}
@@ -67,9 +66,7 @@ class Contest:
 
     def run(self, routing: str, tokens: int) -> Row:
         pools = [shapes.inputs(block, number, routing) for number, block in enumerate(self._blocks)]
-        # A stride that is prime, so that successive calls take tokens from far apart.
-        starts = [turn * 733 % (shapes.POOL_TOKENS - tokens) for turn in range(120 if tokens < 128 else 12)]
-        cases = [(n % len(pools), pools[n % len(pools)][start : start + tokens]) for n, start in enumerate(starts)]
+        cases = shapes.calls(pools, tokens)
         self._check(*cases[0])
 
         def rival(layer: Layer) -> Callable[[int], Any]:
@@ -113,7 +110,7 @@ def plot(rows: list[Row], file: Path) -> None:
             axes.plot(*zip(*points, strict=True), marker="o", label=_LEGEND.get(name, name))
         axes.axhline(100, color="grey", linestyle=":")
         axes.set(title=shape, xlabel="tokens", xscale="log", ylim=(0, 110))
-        axes.set_xticks(TOKENS, map(str, TOKENS))
+        axes.set_xticks(shapes.TOKENS, map(str, shapes.TOKENS))
     figure.axes[0].set_ylabel("% of the machine's limit")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=6, frameon=False)
     figure.savefig(file, dpi=100)
@@ -124,7 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.layer", description=__doc__)
     parser.add_argument("--shapes", nargs="+", choices=shapes.SHAPES, default=shapes.SHAPES)
     parser.add_argument("--routing", nargs="+", choices=("uniform", "real"), default=("uniform", "real"))
-    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
+    parser.add_argument("--tokens", nargs="+", type=int, default=shapes.TOKENS)
     parser.add_argument("--plot", type=Path, default=Path("build/layer.png"), metavar="FILE")
     options, gauge, rows = parser.parse_args(), Gauge(), []
     limits: list[Limit] = []

@@ -11,6 +11,7 @@ from benchmarks.timing import GRANITE, prose
 
 SHAPES = ("granite", "Qwen3-30B-A3B", "gpt-oss-20b")
 GRANITE_LAYERS = 6  # 600 MB in rotation, so that no weight stays in cache. The others' one layer is larger than that
+TOKENS = (1, 16, 128, 1024)
 POOL_TOKENS = 2048
 _FOLDER = Path("build/benchmarks")
 _SMALL_BESIDES = {"num_hidden_layers": 1, "vocab_size": 64, "num_attention_heads": 4, "num_key_value_heads": 4}
@@ -64,6 +65,13 @@ def inputs(block: Any, number: int, routing: str) -> torch.Tensor:
         wanted = torch.cat(list(_granite_logits()[number : number + experts // 32]), dim=1)
     x = torch.randn(POOL_TOKENS, hidden, generator=generator)
     return (x + (wanted - x @ weight.T) @ torch.linalg.pinv(weight).T).bfloat16()
+
+
+def calls(pools: list[torch.Tensor], tokens: int) -> list[tuple[int, torch.Tensor]]:
+    """Each call's layer and rows, from each layer's `inputs`."""
+    # A stride that is prime, so that successive calls take tokens from far apart.
+    starts = [turn * 733 % (POOL_TOKENS - tokens) for turn in range(120 if tokens < 128 else 12)]
+    return [(n % len(pools), pools[n % len(pools)][start : start + tokens]) for n, start in enumerate(starts)]
 
 
 @functools.cache
