@@ -32,7 +32,7 @@ _spread_steps = jax.jit(jax.vmap(jax.vmap(spread, (0, None, 0)), (0, None, None)
 
 
 class Score(NamedTuple):
-    even: float  # busiest over mean, if replicas took equal shares
+    even: float  # busiest over mean, if copies took equal shares
     whole: float  # and as the layer spreads tokens
     per_step: float
     devices_per_token: float
@@ -68,7 +68,7 @@ def mean_and_error(values: np.ndarray) -> str:
 
 
 def chance_imbalance(devices: int, tokens: int) -> float:
-    """What sampling alone gives perfectly even experts, without replicas."""
+    """What sampling alone gives perfectly even experts, without copies."""
     ids = np.random.default_rng(0).random((64, tokens, EXPERTS)).argsort()[..., :8]
     return float(np.mean([imbalance(np.bincount(draw.reshape(-1) % devices)) for draw in ids]))
 

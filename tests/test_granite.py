@@ -1,7 +1,9 @@
 """The real model, served by two hosts of two devices."""
 
+import re
 import subprocess
 import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import ml_dtypes
@@ -27,6 +29,11 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
+def documented(pattern):
+    """A bound that the manual states, so that the two cannot drift apart."""
+    return float(re.search(pattern, (Path(__file__).parents[1] / "docs/performance.md").read_text())[1])
+
+
 @pytest.fixture(scope="module")
 def service():
     flags = "--hosts", 2, "--devices-per-host", 2, "--exchange", "all_to_all", "--max-batch-tokens", 64
@@ -47,7 +54,7 @@ def test_every_layer_matches_transformers_float32_block(service, stock):
             x = np.random.default_rng([layer, tokens]).normal(size=(tokens, 1024)).astype(ml_dtypes.bfloat16)
             errors.append(row_error(service.client.forward(layer, x), block_output(block, x)))
     print(f"worst row error {max(errors):.2g}")
-    assert max(errors) < 1.5e-2
+    assert max(errors) < documented(r"Every layer is within ([\d.]+) of")
 
 
 @torch.no_grad()

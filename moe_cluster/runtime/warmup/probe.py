@@ -65,7 +65,7 @@ class Expected:
 
     @classmethod
     def of(cls, parts_by_host: Iterable[Parts]) -> "Expected":
-        """Replicas of a shard report the same part, which counts once."""
+        """Devices that hold the same shard report the same part, which counts once."""
         parts = {key: part for parts in parts_by_host for key, part in parts.items()}
         routed, whole = np.zeros((2, TOKENS, next(iter(parts.values()))[1].shape[1]))
         for (expert, _), (tokens, y) in parts.items():
