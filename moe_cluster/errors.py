@@ -76,6 +76,16 @@ class ClusterError(Error):
     code = "FAILED_PRECONDITION"
 
 
+class GradientError(Error, NotImplementedError):
+    """A gradient was asked for through the experts."""
+
+    code = "UNIMPLEMENTED"
+
+    def __init__(self, message: str = "") -> None:
+        remedy = "train with the model's own experts, or cut the gradient off with detach() or jax.lax.stop_gradient"
+        super().__init__(message or f"moe-cluster is for inference, and computes no gradient through experts; {remedy}")
+
+
 def one_line(error: object) -> str:
     """Another library's message, fit to stand inside ours."""
     return " ".join(str(error).split()) or type(error).__name__

@@ -32,7 +32,7 @@ _SAMPLED_VALUES = 2048
 _IN_A_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.(.*)")
 _OTHER_TOWERS = re.compile(r"mtp|nextn|draft|vis[iu]|audio|speech|talker|encoder")
 _FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_([AB])\.weight")
-_ROUTED = re.compile(r"(?:^|\.)(?:experts|block_sparse_moe\.(?:in|out)put_linear)\.")
+_ROUTED = re.compile(r"(?:^|(?<!attention)\.)(?:experts|(?:block_sparse_moe|mlp)\.(?:in|out)put_linear)\.")
 _ROUTERS = ("gate", "router", "router.layer")
 _PROJECTIONS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 
@@ -45,6 +45,11 @@ _UNDERSTOOD = {
     *("megatron_core", "qalora_group_size", "runtime_config"),
 }
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")  # The others change the base weights.
+
+
+def is_routed(name: str) -> bool:
+    """Whether a tensor of this name is for routed experts. JetMoE's attention has experts of its own."""
+    return bool(_ROUTED.search(name))
 
 
 class Adapter:
@@ -74,7 +79,7 @@ class Adapter:
     @property
     def routed_layers(self) -> list[int]:
         """Those whose routed experts it changes."""
-        return sorted(layer for layer, tensors in self.layers.items() if any(map(_ROUTED.search, tensors)))
+        return sorted(layer for layer, tensors in self.layers.items() if any(map(is_routed, tensors)))
 
     def digest(self, layer: int) -> str:
         """Names its part in a layer, by its scales and the first rows of each tensor. An engine can work it out too."""
@@ -136,7 +141,7 @@ def choose_adapter(
     adapter = Adapter.open(str(named), token)
     adapter.require_plain_lora()
     for layer in set(adapter.routed_layers) - set(moe_layers):
-        tensor = next(tensor for name, tensor in adapter.layers[layer].items() if _ROUTED.search(name))
+        tensor = next(tensor for name, tensor in adapter.layers[layer].items() if is_routed(name))
         raise adapter.tensors.error(
             tensor, "is for experts that this model lacks; serve the model that it was made for"
         )
@@ -160,7 +165,7 @@ def _within_block(name: str, names: Names, has_shared: bool) -> str | None:
             return name[len(block) + 1 :]
     beside = has_shared and names.shared.startswith("../") and name.startswith(f"{names.shared[3:]}.")
     # Whatever else speaks of experts is taken too, so that a block under an unknown name is refused and not ignored.
-    return name if beside or re.search(r"(^|\.)(experts|router|shared_experts?)\.", name) else None
+    return name if beside or re.search(r"(^|(?<!attention)\.)(experts|router|shared_experts?)\.", name) else None
 
 
 @dataclass(frozen=True)
@@ -301,7 +306,7 @@ class _Matcher:
     def _stored_tensor(self, name: str, cause: Tensor) -> Tensor:
         """Any of the block's but the routed experts', whose layout in a file may not be the one that PEFT saw."""
         found = next(filter(self.base.__contains__, self._spellings(name)), None)
-        if found is None or _ROUTED.search(found):
+        if found is None or is_routed(found):
             raise self._refuse(cause, "is in an MoE block, but is nothing that moe-cluster can apply")
         if self.base[found].dtype not in _FLOATS:
             raise self._quantised(cause, self.base[found])

@@ -4,7 +4,7 @@ The engine keeps its router, the routed scale and its shared expert. It sends ea
 and the service applies exactly those to the routed experts and adds nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -21,9 +21,9 @@ _FIRST_CALL_SECONDS = 3.0
 _PATIENCE_SECONDS = 240.0
 
 
-def connect(experts: Experts | str, token: str | None = None, tls: Tls | None = None) -> Experts:
-    """A mistaken address is reported in seconds."""
-    if not isinstance(experts, str):
+def connect(experts: Experts | str | Sequence[str], token: str | None = None, tls: Tls | None = None) -> Experts:
+    """A mistaken address is reported in seconds. Several may hold the same layers, or different ones."""
+    if not isinstance(experts, Sequence):
         return experts
     with Client(experts, timeout=_FIRST_CALL_SECONDS, token=token, tls=tls) as first, suppress(DeadlineExceededError):
         first.describe()  # one that is merely slow gets the longer time
@@ -51,6 +51,8 @@ def require_same_layer(served: Description, layer: int, engine: Mapping[str, obj
         if theirs[name] not in (value, "")  # random weights have no fingerprint
     ]
     if differences:
+        if info.checkpoint_digest.count(":") == 2 and "router_fingerprint" in engine:
+            differences.append("it has merged an adapter, which the engine's routers need too (see docs/fine-tunes.md)")
         raise ConfigError(
             f"the service holds another model ({served.model}): in layer {layer}, {'; '.join(differences)}"
         )

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,9 +13,12 @@ import transformers
 from safetensors import safe_open
 from transformers.utils.hub import cached_file
 
+from moe_cluster.arrays import refusing_gradients
 from moe_cluster.calls import Description, Experts, router_fingerprint
 from moe_cluster.errors import CheckpointError, ConfigError, one_line, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
+from moe_cluster.integrations.lora import AdapterLoader, refuse_routed_tensors
+from moe_cluster.integrations.same_weights import require_same_experts
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _EXPERTS_MODULE = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
@@ -33,7 +36,12 @@ class RemoteExperts(torch.nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        return routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
+        y = routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
+        return refusing_gradients(y, hidden_states, top_k_weights)
+
+    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *_: Any, **__: Any) -> None:
+        """PEFT loads an adapter this way, and would pass over the tensors that have no place here."""
+        refuse_routed_tensors(name for name in state_dict if name.startswith(prefix))
 
     def extra_repr(self) -> str:
         return f"layer={self.layer}"
@@ -53,10 +61,17 @@ class RemoteLlama4Moe(torch.nn.Module):
         return self.shared_expert(x) + self.experts(x, ids, scores.gather(-1, ids)), logits
 
 
-def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **options: Any) -> Any:
+def from_pretrained(
+    name: str | os.PathLike[str],
+    experts: Experts | str | Sequence[str],
+    *,
+    adapter: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> Any:
     """`AutoModelForCausalLM.from_pretrained(name, **options)`, with its routed experts computed by `experts`.
 
-    `experts` is a `Client`, an address, or what `moe_cluster.load` returns. It must hold the same model.
+    `experts` is a `Client`, an address or several, or what `moe_cluster.load` returns. It must hold the same model.
+    `adapter` is a PEFT adapter to load. If it changes routed experts, `experts` must have merged it.
     """
     name, experts = os.fspath(name), connect(experts)
     served, hub = experts.describe(), {key: options[key] for key in _HUB_OPTIONS if key in options}
@@ -72,6 +87,7 @@ def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **opti
         for layer, (_, block) in blocks.items():
             require_same_layer(served, layer, _shapes(block, model.config.get_text_config()))
         replace_experts(model, {layer: RemoteExperts(experts, layer) for layer in blocks})
+        model.load_adapter = AdapterLoader(model, experts)
         require_private_names(model, "_keys_to_ignore_on_load_unexpected", library="'transformers>=5.27,<6'")
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _EXPERT_TENSORS}
 
@@ -83,7 +99,11 @@ def from_pretrained(name: str | os.PathLike[str], experts: Experts | str, **opti
         loaded = weightless.from_pretrained(name, config=config, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.__class__ = stock
-    _require_same_routers(model, served)
+    if adapter is not None:
+        with _reading(os.fspath(adapter)):
+            model.load_adapter(os.fspath(adapter))
+    _require_same_routers(model, model.load_adapter.unadapted(served))
+    require_same_experts(served, moe_blocks(model), name, **hub)
     return loaded
 
 

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, NoReturn, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int32
 
-from moe_cluster.errors import InvalidArgumentError
+from moe_cluster.errors import GradientError, InvalidArgumentError
 from moe_cluster.formats import round_up
 from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, LayerWeights, Routes
 from moe_cluster.layer.all_to_all import all_to_all_experts
@@ -38,6 +38,7 @@ def moe(x: Float[Array, "T H"], weights: LayerWeights[Array], plan: Plan, routin
     a `TopK`'s weights are used as given, and an id outside the model's experts is skipped.
     """
     _check(x, routing, plan)
+    x, weights, routing = _without_gradient((x, weights, routing))
     tokens = len(x)
     if tokens == 0:
         return x
@@ -47,6 +48,17 @@ def moe(x: Float[Array, "T H"], weights: LayerWeights[Array], plan: Plan, routin
         rows = jax.tree.map(lambda a: jnp.pad(_replicate_if_explicit(a, plan), ((0, padding), (0, 0))), rows)
     y = step(rows[0], weights, plan, rows[1], prefix_counts(tokens, tokens + padding, plan)).y
     return (_replicate_if_explicit(y, plan)[:tokens] if padding else y).astype(x.dtype)
+
+
+@jax.custom_jvp
+def _without_gradient(inputs: Result) -> Result:
+    """Some kernels and exchanges would otherwise give a gradient of zero, and no error."""
+    return inputs
+
+
+@_without_gradient.defjvp
+def _refuse_gradient(inputs: object, tangents: object) -> NoReturn:
+    raise GradientError()
 
 
 def prefix_counts(tokens: int, bucket: int, plan: Plan) -> Int32[Array, " shards"]:

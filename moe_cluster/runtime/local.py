@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from moe_cluster.arrays import like
+from moe_cluster.arrays import like, refusing_gradients
 from moe_cluster.calls import Call, Description, Inputs, check_call
 from moe_cluster.checkpoint import Model, ModelOptions, open_model
 from moe_cluster.errors import CancelledError
@@ -44,14 +44,14 @@ class LocalExperts:
         if router_logits is None and type(layer) is int and (runner := self.runtime.torch_runners.get(layer)):
             step = Step(layer, "router" if topk_ids is None else "topk", self._buckets[-1])
             if collect := runner.start(step, {0: (x, topk_ids, topk_weights)}):
-                return collect()[0].y
+                return refusing_gradients(collect()[0].y, x, topk_weights)
         inputs = Inputs.of(x, router_logits, topk_ids, topk_weights)
         call = check_call(self._description.layer(layer), inputs)
         y, largest = np.empty(call.arrays[0].shape, inputs.x.dtype), self._buckets[-1]
         for start in range(0, call.tokens, largest):
             rows = slice(start, start + largest)
             y[rows] = self._run(call._replace(arrays=tuple(array[rows] for array in call.arrays)))
-        return like(x, y)
+        return like(x, y, router_logits, topk_weights)
 
     def close(self) -> None:
         """Frees the weights."""

@@ -13,7 +13,7 @@ import torch
 import transformers
 from jax.sharding import Mesh, PartitionSpec
 
-from moe_cluster import ConfigError, InvalidArgumentError
+from moe_cluster import ConfigError, GradientError, InvalidArgumentError
 from moe_cluster.formats import MXFP4, WeightFormat
 from moe_cluster.integrations.torchax import ShardedMoE, StackedExperts, place, shard_model
 from moe_cluster.integrations.torchax import layer as layer_module
@@ -133,6 +133,18 @@ def test_a_call_copies_nothing(plain, monkeypatch):
     assert all(leaf is buffer.jax() for leaf, buffer in zip(seen["weights"], layer.buffers(), strict=True))
     assert y.jax().sharding.spec == PartitionSpec("x")
     assert error(y, expected) < 1e-4
+
+
+def test_a_gradient_is_refused_when_it_is_asked_for(plain):
+    layer, mesh, x, logits, expected = plain
+    x, logits = place(x, mesh), place(logits, mesh)
+    with torchax.default_env():
+        with pytest.raises(GradientError):
+            torchax.interop.jax_value_and_grad(lambda x: layer(x, logits).sum())(x)
+        y = layer(x, logits.requires_grad_())
+        assert error(y, expected) < 1e-4
+        with pytest.raises(GradientError):
+            (y.sum() + logits.sum()).backward()
 
 
 def test_each_device_holds_a_quarter_of_the_experts(plain):

@@ -63,6 +63,12 @@ def test_another_models_weights_are_noticed(tiny, deepseek):
     assert "router_fingerprint" in refusal(tiny("deepseek_v3", seed=1)[0], deepseek.address)
 
 
+def test_a_fine_tune_of_one_expert_is_noticed(tiny, deepseek, tmp_path):
+    folder = shutil.copytree(tiny("deepseek_v3")[0], tmp_path / "model")
+    edit_tensors(folder, lambda name, tensor: {name: 1.1 * tensor} if "2.mlp.experts.5.up" in name else None)
+    assert "holds other experts" in refusal(folder, deepseek.address)
+
+
 def test_a_layer_that_the_server_lacks_is_named(tiny, deepseek):
     assert "needs layer 3" in refusal(tiny("deepseek_v3", num_hidden_layers=4)[0], deepseek.address)
 

@@ -8,6 +8,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from moe_cluster.arrays import refusing_gradients
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.integrations.torchax.compat import torchax
 from moe_cluster.integrations.torchax.weights import StackedExperts, to_host
@@ -40,7 +41,8 @@ class ShardedMoE(torch.nn.Module):
         self, hidden_states: Float[Tensor, "*T H"], router_logits: Float[Tensor, "*T E"]
     ) -> Float[Tensor, "*T H"]:
         """Routes by `routing`, its scale included."""
-        return self._run(hidden_states, self._rows("router_logits", router_logits))
+        y = self._run(hidden_states, self._rows("router_logits", router_logits))
+        return refusing_gradients(y, hidden_states, router_logits)
 
     def routed(
         self, hidden_states: Float[Tensor, "*T H"], topk_ids: Int[Tensor, "*T K"], topk_weights: Float[Tensor, "*T K"]
@@ -49,7 +51,7 @@ class ShardedMoE(torch.nn.Module):
         ids, weights = self._rows("topk_ids", topk_ids), self._rows("topk_weights", topk_weights)
         if ids.dtype.kind not in "iu":
             raise InvalidArgumentError(f"topk_ids: expected integers, got {ids.dtype}")
-        return self._run(hidden_states, TopK(ids, weights))
+        return refusing_gradients(self._run(hidden_states, TopK(ids, weights)), hidden_states, topk_weights)
 
     def extra_repr(self) -> str:
         plan = self.plan

@@ -15,6 +15,7 @@ import moe_cluster
 from moe_cluster.calls import Experts, router_fingerprint
 from moe_cluster.errors import ConfigError, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer
+from moe_cluster.integrations.same_weights import require_same_experts
 from moe_cluster.integrations.vllm import ADDRESS, LOCAL, REQUIREMENT, settings
 from moe_cluster.integrations.vllm.method import ClusterMethod
 from moe_cluster.transport.credentials import TOKEN_VARIABLE, Tls
@@ -56,6 +57,9 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
             model_loader.DummyModelLoader(self.load_config).load_weights(model, model_config)
         else:
             super().load_weights(model, model_config)
+            if self._methods and self._address != LOCAL:
+                hub = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
+                require_same_experts(self._served, self._methods, model_config.model, **hub)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """Tensors are memory-mapped, so one that is passed over is never read; nor is a file of nothing else."""
