@@ -3,6 +3,7 @@
 The front-end imports this class in order to call it, so JAX is imported only inside the methods that hosts run.
 """
 
+import functools
 import logging
 import math
 import os
@@ -24,7 +25,6 @@ from moe_cluster.runtime.memory import memory_in_use
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.warmup.host import Warmup
 from moe_cluster.serving.channel import Endpoint, HostEnd, Vitals
-from moe_cluster.spec import SOURCES
 from moe_cluster.wire import moe_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -104,8 +104,7 @@ class Host:
 
     def open_channel(self, key: bytes) -> Endpoint:
         sharding = self._runtime.sharding
-        layouts = {source: sharding.row_layout(sharding.distinct_layers[0], source) for source in SOURCES}
-        self._channel = HostEnd(self._ip, key, sharding.role, layouts)
+        self._channel = HostEnd(self._ip, key, sharding.role, functools.cache(sharding.row_layout))
         return self._channel.endpoint
 
     def serve(self) -> None:

@@ -13,7 +13,7 @@ from benchmarks.service.rig import service
 from benchmarks.timing import GRANITE, medians, print_table, prose
 from moe_cluster.integrations.transformers import from_pretrained, load_tokenizer
 
-FORMATS = {"bfloat16": None, "fp8": "fp8", "int8": "int8", "mxfp4": "mxfp4"}
+FORMATS = {"bfloat16": None, **{name: name for name in ("fp8", "int8", "mxfp4", "nvfp4", "int4")}}
 WINDOW, LAYERS, CHOSEN = 512, 24, 8 / 32
 
 

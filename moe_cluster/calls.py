@@ -36,6 +36,7 @@ class LayerInfo:
     router_fingerprint: str  # empty for random weights
     weights_digest: str = ""  # of the router, experts and shared expert as served; empty from an older service
     checkpoint_digest: str = ""  # `FORMATS:DIGEST[:ADAPTER]` of the routed experts as stored; empty if random
+    latent: int = 0  # if above 0, the size of the rows that go with `topk_ids`, and of their answers
 
     @classmethod
     def of(cls, layer: int, spec: LayerSpec, fingerprint: str = "") -> "LayerInfo":
@@ -52,6 +53,7 @@ class LayerInfo:
             dtype=spec.dtype,
             weight_format=str(experts.formats),
             router_fingerprint=fingerprint,
+            latent=spec.latent.size if spec.latent else 0,
         )
 
 
@@ -136,10 +138,11 @@ def row_layout(info: LayerInfo, source: Source) -> RowLayout:
     float32, top_k = np.dtype(np.float32), info.routing.top_k
     routing: dict[Source, RowLayout] = {
         "router": [],
-        "logits": [(info.num_experts, float32)],
+        "logits": [(info.num_experts + info.routing.zero_experts, float32)],
         "topk": [(top_k, np.dtype(np.int32)), (top_k, float32)],
     }
-    return [(info.hidden, FLOATS[info.dtype]), *routing[source]]
+    width = info.latent if info.latent and source == "topk" else info.hidden
+    return [(width, FLOATS[info.dtype]), *routing[source]]
 
 
 def check_call(info: LayerInfo, inputs: Inputs) -> Call:
@@ -148,12 +151,16 @@ def check_call(info: LayerInfo, inputs: Inputs) -> Call:
     if source is None:
         expected = "router_logits alone, or topk_ids with topk_weights, or none of them"
         raise InvalidArgumentError(f"{', '.join(list(given)[1:])}: expected {expected}")
+    if info.routing.by_client and source != "topk":
+        raise InvalidArgumentError(
+            f"layer {info.layer} needs topk_ids and topk_weights, because {info.routing.by_client}"
+        )
     arrays = []
     for (field, array), (width, dtype) in zip(given.items(), row_layout(info, source), strict=True):
         if array.shape[1] != width:
             raise InvalidArgumentError(f"{field}: expected a last dimension of {width}, got {array.shape[1]}")
         if field == "topk_ids":
-            _check_ids(array, info.num_experts)
+            _check_ids(array, info.num_experts + info.routing.zero_experts)
         else:
             _check_floats(field, array)
         arrays.append(np.ascontiguousarray(array, dtype))

@@ -7,17 +7,17 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, get_args
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import WeightFormat
+from moe_cluster.formats import WeightFormat, brief_repr, quiet
 
 ComputeDtype = Literal["bfloat16", "float32"]
 Backend = Literal["gmm_tp", "gmm_ep", "fused_ep"]
 Exchange = Literal["gather", "all_to_all"]
 Source = Literal["router", "logits", "topk"]  # who routes: the model, the caller's logits, the caller's ids
-Score = Literal["softmax", "sigmoid"]
+Score = Literal["softmax", "sigmoid", "sqrtsoftplus", "sparsemixer"]
 GroupScore = Literal["top2_sum", "max"]
-ActivationName = Literal["silu", "gelu", "gelu_tanh", "swigluoai"]
+ActivationName = Literal["silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "clamp_silu", "silu_clamp", "softcap"]
 GatesOn = Literal["output", "input"]
-Quantize = Literal["fp8", "int8", "mxfp4"]  # what float weights can be rounded to as they load
+Quantize = Literal["fp8", "int8", "mxfp4", "int4", "nvfp4"]  # what float weights can be rounded to as they load
 LoadFormat = Literal["safetensors", "dummy"]
 
 SOURCES: tuple[Source, ...] = get_args(Source)
@@ -49,6 +49,12 @@ class Routing:
     groups: int = 1  # equal runs of experts, of which a token may use `top_groups`
     top_groups: int = 1
     group_score: GroupScore = "top2_sum"
+    logit_cap: float = quiet(0.0)  # if above 0, logits become cap * tanh(logit / cap)
+    jitter: float = quiet(0.0)  # sparsemixer: a gate is a softmax over the logits within twice this share of its own
+    zero_experts: int = quiet(0)  # ids after the last expert's, whose output is the token itself
+    by_client: str = quiet("")  # why the layer takes only the client's ids and weights; empty if it can route
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         require_positive(top_k=self.top_k, groups=self.groups, top_groups=self.top_groups)
@@ -56,11 +62,23 @@ class Routing:
         require_one_of("group_score", self.group_score, GroupScore)
         if self.top_groups > self.groups:
             raise ConfigError(f"top_groups ({self.top_groups}) exceeds groups ({self.groups})")
+        if not math.isfinite(self.scale) or not all(
+            0 <= n < math.inf for n in (self.logit_cap, self.jitter, self.zero_experts)
+        ):
+            raise ConfigError(f"scale must be finite, and logit_cap, jitter and zero_experts at least 0; got {self}")
+        if self.score == "sparsemixer" and (self.select_first or self.selection_bias or self.groups > 1):
+            raise ConfigError("sparsemixer has no select_first, selection bias or groups")
 
 
 @dataclass(frozen=True)
 class Activation:
-    """`act(gate) * up`, or for swigluoai `(up + 1) * gate * sigmoid(alpha * gate)` after clamping to `limit`."""
+    """`act(gate) * up`, for silu, gelu, gelu_tanh and relu2. The others are, with L for `limit`:
+
+    swigluoai   g * sigmoid(alpha * g) * (clip(up, ±L) + 1), where g is min(gate, L)
+    clamp_silu  silu(min(gate, L)) * clip(up, ±L)
+    silu_clamp  min(silu(gate), L) * clip(up, ±L)
+    softcap     alpha * tanh(gate / alpha) * sigmoid(gate) * L * tanh(up / L)
+    """
 
     name: ActivationName = "silu"
     alpha: float = 1.702
@@ -68,6 +86,8 @@ class Activation:
 
     def __post_init__(self) -> None:
         require_one_of("activation", self.name, ActivationName)
+        if not (0 < self.alpha < math.inf and self.limit > 0):
+            raise ConfigError(f"an activation's alpha and limit must be above 0; got {self.alpha} and {self.limit}")
 
 
 @dataclass(frozen=True)
@@ -88,17 +108,47 @@ class Formats:
 
 @dataclass(frozen=True)
 class ExpertSpec:
-    """One expert: `down(activation(gate(x), up(x)))`."""
+    """One expert: `down(activation(gate(x), up(x)))`, or without a gate `down(activation(up(x), 1))`."""
 
     width: int
     activation: Activation = Activation()
     bias: bool = False  # on all three projections
     gates_on: GatesOn = "output"
-    formats: Formats = Formats()
+    formats: Formats = Formats()  # without a gate, `formats.gate` is not used
+    gated: bool = quiet(True)
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         require_positive(width=self.width)
         require_one_of("gates_on", self.gates_on, GatesOn)
+        if not self.gated and self.activation.name not in ("silu", "gelu", "gelu_tanh", "relu2"):
+            raise ConfigError(f"the activation {self.activation.name} needs a gate")
+        if self.formats.down.reordered:
+            raise ConfigError("the down projection cannot be reordered: put the expert's width in its order instead")
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The routed experts work in a narrower space, between two projections. The router and shared expert do not."""
+
+    size: int
+    norm_epsilon: float = 0.0  # if above 0, their weighted sum passes an RMS norm before the second projection
+
+    def __post_init__(self) -> None:
+        require_positive(latent_size=self.size)
+
+
+@dataclass(frozen=True)
+class OutputNorm:
+    """Each routed expert's output passes an RMS norm before its gate. Then a weight of the expert's own scales it."""
+
+    epsilon: float
+    scale_first: bool = False  # instead, 1 + a weight that all experts share scales it before the norm
+
+    def __post_init__(self) -> None:
+        if not self.epsilon > 0:
+            raise ConfigError(f"a norm's epsilon must be above 0; got {self.epsilon}")
 
 
 @dataclass(frozen=True)
@@ -112,18 +162,36 @@ class LayerSpec:
     shared: ExpertSpec | None = None  # every token uses it; several are one of their summed width
     shared_gate: bool = False  # scale the shared expert by sigmoid(x . w)
     dtype: ComputeDtype = "bfloat16"
+    shared_scale: float = quiet(1.0)
+    latent: Latent | None = quiet(None)
+    output_norm: OutputNorm | None = quiet(None)
+
+    __repr__ = brief_repr
+
+    @property
+    def expert_hidden(self) -> int:
+        """The size of the rows that the routed experts take and return."""
+        return self.latent.size if self.latent else self.hidden
+
+    @property
+    def router_outputs(self) -> int:
+        return self.num_experts + self.routing.zero_experts
 
     def __post_init__(self) -> None:
         require_positive(hidden=self.hidden, num_experts=self.num_experts)
         require_one_of("dtype", self.dtype, ComputeDtype)
         routing = self.routing
-        if self.num_experts % routing.groups:
+        if self.router_outputs % routing.groups:
             raise ConfigError(f"{self.num_experts} experts do not form {routing.groups} equal groups")
-        eligible = self.num_experts // routing.groups * routing.top_groups
+        eligible = self.router_outputs // routing.groups * routing.top_groups
         if routing.top_k > eligible:
             raise ConfigError(f"top_k is {routing.top_k}, but a token can choose among only {eligible} experts")
         if self.shared_gate and self.shared is None:
             raise ConfigError("shared_gate needs a shared expert")
+        if self.output_norm and (self.latent or self.experts.gates_on == "input"):
+            raise ConfigError("output_norm excludes a latent space, and gates on the input")
+        if self.latent and routing.zero_experts:
+            raise ConfigError("a latent space excludes zero-compute experts")
 
 
 @dataclass(frozen=True)

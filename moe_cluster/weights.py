@@ -7,7 +7,8 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import Matrix
+from moe_cluster.formats import STORAGE, Matrix
+from moe_cluster.spec import LayerSpec
 
 Leaf = TypeVar("Leaf")  # a NumPy array, a JAX array, or the shape of one
 
@@ -16,7 +17,7 @@ Leaf = TypeVar("Leaf")  # a NumPy array, a JAX array, or the shape of one
 class Expert:
     """One expert on the host, or a range of its width. Biases are float32."""
 
-    gate: Matrix  # [width, hidden]
+    gate: Matrix | None  # [width, hidden]
     up: Matrix  # [width, hidden]
     down: Matrix  # [hidden, width]
     gate_bias: np.ndarray | None = None
@@ -26,7 +27,7 @@ class Expert:
     def part(self, width: slice) -> "Expert":
         """A range of the width, which must start on one of the down projection's scale blocks."""
         gate_bias, up_bias = (None if bias is None else bias[width] for bias in (self.gate_bias, self.up_bias))
-        matrices = self.gate.rows(width), self.up.rows(width), self.down.columns(width)
+        matrices = self.gate and self.gate.rows(width), self.up.rows(width), self.down.columns(width)
         return Expert(*matrices, gate_bias, up_bias, self.down_bias)
 
     def padded(self, hidden: int, width: int) -> "Expert":
@@ -36,7 +37,7 @@ class Expert:
             return None if bias is None else np.pad(bias, (0, size - len(bias)))
 
         return Expert(
-            self.gate.padded(width, hidden),
+            self.gate and self.gate.padded(width, hidden),
             self.up.padded(width, hidden),
             self.down.padded(hidden, width),
             pad(self.gate_bias, width),
@@ -47,12 +48,32 @@ class Expert:
 
 @dataclass(frozen=True)
 class RouterWeights(Generic[Leaf]):
-    """Float32, and the same on every device."""
+    """All of a block but its experts: the same on every device. See `router_arrays`."""
 
     weight: Leaf  # [hidden, experts]
     bias: Leaf | None = None  # [experts]
     selection_bias: Leaf | None = None  # [experts]
     shared_gate: Leaf | None = None  # [hidden, 1]
+    latent_in: Leaf | None = None  # [hidden, latent]
+    latent_norm: Leaf | None = None  # [latent]
+    latent_out: Leaf | None = None  # [latent, hidden]
+    output_norm: Leaf | None = None  # [experts or 1, hidden]
+
+
+def router_arrays(spec: LayerSpec) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+    """The shape and dtype of each of the `RouterWeights` that a layer has."""
+    hidden, inner, outputs, norm = spec.hidden, spec.expert_hidden, spec.router_outputs, spec.output_norm
+    possible: dict[str, tuple[object, tuple[int, ...], str]] = {
+        "weight": (True, (hidden, outputs), "float32"),
+        "bias": (spec.routing.router_bias, (outputs,), "float32"),
+        "selection_bias": (spec.routing.selection_bias, (outputs,), "float32"),
+        "shared_gate": (spec.shared_gate, (hidden, 1), "float32"),
+        "latent_in": (spec.latent, (hidden, inner), spec.dtype),
+        "latent_norm": (spec.latent and spec.latent.norm_epsilon, (inner,), "float32"),
+        "latent_out": (spec.latent, (inner, hidden), spec.dtype),
+        "output_norm": (norm, (1 if norm and norm.scale_first else spec.num_experts, hidden), "float32"),
+    }
+    return {name: (shape, STORAGE[dtype]) for name, (present, shape, dtype) in possible.items() if present}
 
 
 class LayerReader(Protocol):

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from moe_cluster.checkpoint.quantize import encode
-from moe_cluster.formats import MXFP4, WeightFormat
+from moe_cluster.formats import MXFP4, NVFP4, WeightFormat
 from moe_cluster.kernels.tpu.tiles import TileLimits
 from moe_cluster.layer import Choices, Expert, HostLayer, RouterWeights, make_mesh, make_plan
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
@@ -22,6 +22,14 @@ FORMATS = [
     WeightFormat("fp8"),
     WeightFormat("int8"),
     MXFP4,
+]
+GROUPED_FORMATS = [
+    NVFP4,
+    WeightFormat("int4", 32, "bfloat16"),
+    WeightFormat("int4", 64, "float16", zero_point=True),
+    WeightFormat("int4", 128),
+    WeightFormat("int8", 32, zero_point=True),
+    WeightFormat("int4", zero_point=True),
 ]
 PATHS = {
     "gmm_tp": Choices("gmm_tp", "gather"),
@@ -48,11 +56,14 @@ def random_expert(rng, hidden, spec):
     def matrix(outputs, inputs, format):
         # Sizes vary along both axes, so that a scale taken from the wrong block shows.
         sizes = np.outer(rng.uniform(0.5, 1.5, outputs), np.repeat(rng.uniform(0.3, 2, inputs), 32)[:inputs])
-        return encode((rng.normal(size=(outputs, inputs)) * sizes / np.sqrt(inputs)).astype(np.float32), format)
+        coded = encode((rng.normal(size=(outputs, inputs)) * sizes / np.sqrt(inputs)).astype(np.float32), format)
+        return replace(coded, order=rng.permutation(inputs).astype(np.int32)) if format.reordered else coded
 
     width, formats = spec.width, spec.formats
     biases = [rng.normal(0, 0.5, size).astype(np.float32) if spec.bias else None for size in (width, width, hidden)]
     gate, up = matrix(width, hidden, formats.gate), matrix(width, hidden, formats.up)
+    if not spec.gated:
+        gate = biases[0] = None
     return Expert(gate, up, matrix(hidden, width, formats.down), *biases)
 
 

@@ -16,15 +16,23 @@ def row_error(actual, expected):
 
 
 def decode(matrix):
-    if matrix.format.element == "mxfp4":
-        sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
-        codes = np.dstack([matrix.values % 16, matrix.values // 16]).reshape(len(matrix.values), -1)
-        values, scales = np.where(codes < 8, 1, -1) * sizes[codes % 8], 2.0 ** (matrix.scales.astype(int) - 127)
-    else:
-        values, scales = matrix.values.astype(np.float64), matrix.scales
+    element, values, scales = matrix.format.element, matrix.values.astype(np.float64), matrix.scales
     if scales is None:
         return values
-    return values * scales[:, np.arange(values.shape[1]) // (matrix.format.block or values.shape[1])]
+    if element in ("mxfp4", "nvfp4", "int4"):
+        sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+        codes = np.dstack([matrix.values % 16, matrix.values // 16]).reshape(len(values), -1).astype(int)
+        values = (
+            np.where(codes < 8, codes, codes - 16)
+            if element == "int4"
+            else np.where(codes < 8, 1, -1) * sizes[codes % 8]
+        )
+    scales = 2.0 ** (scales.astype(int) - 127) if element == "mxfp4" else scales.astype(np.float64)
+    block = np.arange(values.shape[1]) // (matrix.format.block or values.shape[1])
+    values = (values if matrix.zero_points is None else values - matrix.zero_points[:, block]) * scales[:, block]
+    if matrix.order is not None:
+        values[:, matrix.order] = values.copy()
+    return values if matrix.factors is None else values * matrix.factors
 
 
 def sigmoid(x):
@@ -38,17 +46,27 @@ def activate(gate, up, activation):
         return gate * 0.5 * (1 + np.vectorize(math.erf)(gate / math.sqrt(2))) * up
     if activation.name == "gelu_tanh":
         return gate * 0.5 * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) * up
-    gate, up = np.minimum(gate, activation.limit), np.clip(up, -activation.limit, activation.limit)
-    return (up + 1) * gate * sigmoid(activation.alpha * gate)
+    alpha, limit = activation.alpha, activation.limit
+    if activation.name == "relu2":
+        return np.where(gate > 0, gate**2, 0) * up
+    if activation.name == "softcap":
+        return alpha * np.tanh(gate / alpha) * sigmoid(gate) * limit * np.tanh(up / limit)
+    up = np.clip(up, -limit, limit)
+    if activation.name == "silu_clamp":
+        return np.minimum(gate * sigmoid(gate), limit) * up
+    gate = np.minimum(gate, limit)
+    return gate * sigmoid(gate) * up if activation.name == "clamp_silu" else (up + 1) * gate * sigmoid(alpha * gate)
 
 
 def expert_function(expert, spec):
-    gate, up, down = decode(expert.gate), decode(expert.up), decode(expert.down)
+    gate, up, down = expert.gate and decode(expert.gate), decode(expert.up), decode(expert.down)
     gate_bias, up_bias, down_bias = (expert.gate_bias, expert.up_bias, expert.down_bias) if spec.bias else (0, 0, 0)
 
     def apply(token, weight):
         before, after = (weight, 1) if spec.gates_on == "input" else (1, weight)
-        hidden = activate(gate @ (before * token) + gate_bias, up @ (before * token) + up_bias, spec.activation)
+        upped = up @ (before * token) + up_bias
+        pair = (gate @ (before * token) + gate_bias, upped) if spec.gated else (upped, 1)
+        hidden = activate(*pair, spec.activation)
         return after * (down @ hidden + down_bias)
 
     return apply

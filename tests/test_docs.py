@@ -12,6 +12,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from moe_cluster.checkpoint.families import BUILT_IN, REFUSED
+from moe_cluster.checkpoint.quantize import TARGETS
+from moe_cluster.checkpoint.scheme import METHODS
 from tests.checkpoints import GRANITE, write_tiny, write_tokenizer
 from tests.service import Service
 
@@ -43,6 +46,21 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    ("heading", "names"),
+    [
+        ("`model_type`", BUILT_IN),
+        ("Refused `model_type`", REFUSED),
+        ("`quant_method`", METHODS),
+        ("`--quantize`", TARGETS),
+    ],
+)
+def test_the_tables_of_models_list_what_the_code_has(heading, names):
+    table = (ROOT / "docs/models.md").read_text().split(f"\n| {heading} |")[1].split("\n\n")[0]
+    first_column = " ".join(row.split("|")[1] for row in table.splitlines()[1:])
+    assert sorted(re.findall("`(.*?)`", first_column)) == sorted(names)
 
 
 @pytest.mark.slow

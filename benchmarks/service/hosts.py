@@ -21,9 +21,9 @@ _KEY = b"benchmark"
 
 def be_hosts(hosts: int, pipe: Any) -> None:
     """All of them, in turn: each sends its rows straight back."""
-    shards, layouts = hosts * DEVICES_PER_HOST, {"router": [(HIDDEN, rows(1, HIDDEN).dtype)]}
+    shards, layout = hosts * DEVICES_PER_HOST, [(HIDDEN, rows(1, HIDDEN).dtype)]
     runs = (tuple(range(first, first + DEVICES_PER_HOST)) for first in range(0, shards, DEVICES_PER_HOST))
-    ends = [HostEnd("127.0.0.1", _KEY, HostRole(shards, run, run), layouts) for run in runs]  # type: ignore[arg-type]
+    ends = [HostEnd("127.0.0.1", _KEY, HostRole(shards, run, run), lambda *_: layout) for run in runs]
     pipe.send([end.endpoint for end in ends])
     load = np.zeros(SLOTS, np.int32)
     with suppress(ConnectionError):

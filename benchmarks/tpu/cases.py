@@ -9,11 +9,11 @@ from jax.sharding import Mesh
 
 from benchmarks.tpu.lowering import LoweredLayer, lower_layer, stand_in_mesh
 from benchmarks.tpu.models import MODELS, in_format
-from moe_cluster.formats import MXFP4, WeightFormat
+from moe_cluster.formats import MXFP4, NVFP4, WeightFormat
 from moe_cluster.layer import Choices, Plan, make_mesh, make_plan
 from moe_cluster.layer.offline import CompiledLayer, absent_devices, compile_layer
 from moe_cluster.planning.chips import Slice
-from moe_cluster.spec import Activation, ComputeDtype, ExpertSpec, Formats, LayerSpec, MeshShape, Routing
+from moe_cluster.spec import Activation, ComputeDtype, ExpertSpec, Formats, Latent, LayerSpec, MeshShape, Routing
 
 SLICES = {"v5e": "4x4", "v5p": "2x2x4", "v6e": "4x4", "v7x": "2x2x2"}  # 16 devices each
 PATHS = {
@@ -88,6 +88,15 @@ def variants() -> Iterator[Case]:
     granite = MODELS["granite"]
     yield Case("v5e", "4x4", "odd-bfloat16", halves, "gmm_tp", 128)
     yield Case("v7x", "2x2x2", "odd-float32", singles, "gmm_ep-gather", 128)
+    ungated = ExpertSpec(2688, Activation("relu2"), formats=Formats.all(NVFP4), gated=False)
+    latent = LayerSpec(4096, 512, Routing(22, "sigmoid"), ungated, latent=Latent(1024))
+    yield Case("v6e", "4x4", "Nemotron-3-Super", latent, "fused_ep", 128)
+    clamped = ExpertSpec(2048, Activation("clamp_silu"), formats=Formats.all(WeightFormat("int4", 32, "bfloat16")))
+    yield Case("v7x", "2x2x2", "clamped", LayerSpec(4096, 256, Routing(6, "sqrtsoftplus"), clamped), "gmm_tp", 128)
+    asymmetric = WeightFormat("int4", 128, "float16", zero_point=True), WeightFormat("int8", 32, zero_point=True)
+    narrow = WeightFormat("int4", 32, "float16", zero_point=True)
+    capped = ExpertSpec(288, Activation("softcap"), formats=Formats(*asymmetric, narrow))
+    yield Case("v5e", "4x4", "zero-points", LayerSpec(384, 8, Routing(2, "sparsemixer"), capped), "gmm_ep-gather", 128)
     yield Case("v5e", "4x4", "granite", granite, "gmm_ep-all_to_all", 128, Choices(fp8_dispatch=True))
     yield Case("v6e", "4x4", "granite", granite, "gmm_ep-gather", 128, Choices(deterministic=True))
     yield Case("v6e", "2x4", "granite", granite, "fused_ep", 1024, spare_slots=1)  # an odd number of slots

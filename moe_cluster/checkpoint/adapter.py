@@ -287,7 +287,7 @@ class _Matcher:
     def _shapes(self) -> dict[str, tuple[int, int]]:
         """Of one routed expert's matrices, as outputs and inputs."""
         first, width = self.stored.experts[0], self.spec.experts.width
-        hidden = getattr(self.spec, "expert_hidden", self.spec.hidden)
+        hidden = self.spec.expert_hidden
         gated = {"gate": (width, hidden), "gate_up": (2 * width, hidden)} if first.gate else {}
         return {**gated, "up": (width, hidden), "down": (hidden, width)}
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import ml_dtypes
@@ -44,13 +45,13 @@ def digest_layer(reader: CheckpointReader, transposed: bool) -> Digests:
             continue
         routed = members is stored.experts
         for number, member in enumerate(filter(None, members)):
-            for which, projection in enumerate(_projections(member, expert_spec, spec.hidden)):
+            for which, projection in enumerate(_projections(member, expert_spec)):
                 sample, *bias = _sample(reader, projection, member.index, 3 * number + which, transposed and routed)
                 hashes = [_hash(values) for values in (sample, *bias)]
                 if routed:
                     stored_formats.add(projection.matrix.format)
                     checkpoint.update(b"".join(coarse for coarse, _ in hashes))
-                if projection.matrix.format != projection.served:
+                if replace(projection.matrix.format, reordered=False) != replace(projection.served, reordered=False):
                     hashes[0] = _hash(encode(sample.astype(np.float32), projection.served).decode())
                 served.update(b"".join(map(b"".join, hashes)))
     formats = "+".join(sorted(set(map(_comparable, stored_formats))))
@@ -65,13 +66,13 @@ def digest_random_layer(spec: LayerSpec, layer: int) -> Digests:
     return Digests(hashlib.sha256(name.encode()).hexdigest()[:16], "")
 
 
-def _projections(expert: StoredExpert, spec: ExpertSpec, hidden: int) -> tuple[_Projection, ...]:
-    width, formats = spec.width, spec.formats
+def _projections(expert: StoredExpert, spec: ExpertSpec) -> tuple[_Projection, ...]:
+    width, formats, hidden = spec.width, spec.formats, expert.down.shape[0]
     gate, up = range(width), range(width, 2 * width) if expert.up is expert.gate else range(width)
     if expert.interleaved:
         gate, up = range(0, 2 * width, 2), range(1, 2 * width, 2)
     return (
-        _Projection(expert.gate, gate, hidden, formats.gate),
+        *([_Projection(expert.gate, gate, hidden, formats.gate)] if expert.gate else []),
         _Projection(expert.up, up, hidden, formats.up),
         _Projection(expert.down, range(hidden), width, formats.down),
     )

@@ -1,147 +1,176 @@
-"""One stored matrix: its format as its dtype decides, its scales and bias, and reading a part of it."""
+"""A matrix where it lies in a checkpoint, and reading a part of it into one of the forms that kernels know."""
 
 import math
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from moe_cluster.checkpoint.scheme import READABLE
 from moe_cluster.checkpoint.tensors import Tensor, Tensors
-from moe_cluster.errors import CheckpointError
-from moe_cluster.formats import MX_BLOCK, MXFP4, Matrix, WeightFormat
+from moe_cluster.formats import MXFP4, Matrix, WeightFormat, from_exponents, pack_nibbles, unpack_nibbles
 
-_FLOATS: dict[str, Any] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_BYTES: dict[str, Any] = {"F8_E4M3": "fp8", "I8": "int8"}
-_EXPONENTS = ("U8", "F8_E8M0")
-
-
-@dataclass(frozen=True)
-class Wanted:
-    """A matrix that the config calls for."""
-
-    name: str
-    shape: tuple[int, int]  # outputs, inputs
-    bias: bool = False
-    stack: tuple[int, ...] = ()  # (experts,), if the tensor holds them all
-    transposed: bool = False
+_AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
+# By dtype: the bits of a value's size, and the least of them that is not finite.
+_NOT_FINITE = {
+    "F32": (0x7FFFFFFF, 0x7F800000),
+    "F16": (0x7FFF, 0x7C00),
+    "BF16": (0x7FFF, 0x7F80),
+    "F8_E4M3": (0x7F, 0x7F),
+}
+_DAMAGED = "download the checkpoint again, or export it again"
 
 
 @dataclass(frozen=True)
 class Grid:
-    """A tensor seen as `[stack, outputs, inputs]`, or the transpose of each of those."""
+    """A tensor seen as `[stack, rows, columns]`, or the transpose of each of those."""
 
     tensor: Tensor
     rows: int
     columns: int
     transposed: bool = False
 
-    def read(self, tensors: Tensors, index: int, rows: slice, columns: slice) -> np.ndarray:
+    def read(
+        self, tensors: Tensors, index: int = 0, rows: slice = slice(None), columns: slice = slice(None)
+    ) -> np.ndarray:
+        """Refuses NaN and infinity. A tensor with no stack is the same for every `index`."""
+        index *= math.prod(self.tensor.shape) > self.rows * self.columns
         if self.transposed:
-            return tensors.read(self.tensor, (-1, self.columns, self.rows), (index, columns, rows)).T
-        return tensors.read(self.tensor, (-1, self.rows, self.columns), (index, rows, columns))
+            array = tensors.read(self.tensor, (-1, self.columns, self.rows), (index, columns, rows)).T
+        else:
+            array = tensors.read(self.tensor, (-1, self.rows, self.columns), (index, rows, columns))
+        if self.tensor.dtype in _NOT_FINITE:  # by the bits, which is many times quicker than `isfinite` on these types
+            size, least = _NOT_FINITE[self.tensor.dtype]
+            bits = (array.T if self.transposed else array).view(f"uint{8 * array.itemsize}")
+            if any((bits[at : at + 64] & size).max() >= least for at in range(0, len(bits), 64)):
+                raise tensors.error(self.tensor, f"holds a NaN or an infinity; {_DAMAGED}")
+        return array
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Unsigned integers in 32-bit words, lowest bits first. Half their range stands for zero."""
+
+    words: Grid
+    bits: int
+    along: Literal["inputs", "outputs"]
+    awq_order: bool = False
+    less_one: bool = False  # as the first version of GPTQ stores zero points
+
+    @property
+    def tensor(self) -> Tensor:
+        return self.words.tensor
+
+    def read(self, tensors: Tensors, index: int, rows: slice, columns: slice) -> np.ndarray:
+        """As int8."""
+        if self.along == "inputs":
+            return self._unpack(self.words.read(tensors, index, rows, _covering(columns, 32 // self.bits)), columns)
+        return self._unpack(self.words.read(tensors, index, _covering(rows, 32 // self.bits), columns).T, rows).T
+
+    def read_nibbles(self, tensors: Tensors, index: int, rows: slice, columns: slice) -> np.ndarray:
+        """Two to a byte, as a `Matrix` holds them."""
+        if self.along == "outputs" or columns.start % 8:
+            return pack_nibbles(self.read(tensors, index, rows, columns))
+        words = np.ascontiguousarray(self.words.read(tensors, index, rows, _covering(columns, 8)))
+        return words.view(np.uint8)[:, : math.ceil((columns.stop - columns.start) / 2)] ^ 0x88
+
+    def _unpack(self, words: np.ndarray, wanted: slice) -> np.ndarray:
+        words = np.ascontiguousarray(words).view(np.uint32)
+        if self.less_one:  # GPTQModel subtracts from the whole word, so a zero of 0 has borrowed from its neighbour.
+            words = words + np.uint32(0x11111111 if self.bits == 4 else 0x01010101)
+        fields = unpack_nibbles(words.view(np.uint8)) if self.bits == 4 else words.view(np.uint8)
+        if self.awq_order:
+            fields = fields.reshape(len(fields), -1, 8)[:, :, _AWQ_PLACES].reshape(fields.shape)
+        skip = wanted.start % (32 // self.bits)
+        return (fields[:, skip : skip + wanted.stop - wanted.start] - np.uint8(2 ** (self.bits - 1))).view(np.int8)
 
 
 @dataclass(frozen=True)
 class StoredMatrix:
     format: WeightFormat
-    values: Grid
+    shape: tuple[int, int]  # outputs, inputs
+    values: Grid | Packed
     scales: Grid | None = None
     rows_per_scale: int = 1
+    zero_points: Grid | Packed | None = None  # A symmetric format may store them too, and they are then checked.
+    factor: Grid | None = None  # one number, NVFP4's second scale
+    factor_divides: bool = False
+    groups: Grid | None = None  # [1, inputs]: each input's scale block
     bias: Grid | None = None
+    zero_bias: Grid | None = None  # GPTQ's writers store one for a layer that has none
 
-    def read(self, tensors: Tensors, index: int, rows: slice, columns: slice) -> Matrix:
-        """Of expert `index` in a stack, else 0. `columns` must start on a scale block."""
-        format, per_item = self.format, self.format.per_item
-        values = self.values.read(tensors, index, rows, _covering(columns, per_item))
+    def read(self, tensors: Tensors, index: int = 0, rows: slice | None = None, columns: slice | None = None) -> Matrix:
+        """Of expert `index` in a stack. `columns` must start on a scale block, and be all of a reordered matrix."""
+        format, rows, columns = self.format, rows or slice(0, self.shape[0]), columns or slice(0, self.shape[1])
+        if self.zero_bias and self.zero_bias.read(tensors, index).any():
+            remedy = "this family's experts have none, so check the config's model_type"
+            raise tensors.error(self.zero_bias.tensor, f"is a bias that is not zero; {remedy}")
+        order = self._read_order(tensors, index)
+        values = self._read_values(tensors, index, rows, columns, order)
         if self.scales is None:
             return Matrix(format, values)
         blocks = _covering(columns, format.block) if format.block else slice(0, 1)
-        scales = self.scales.read(tensors, index, _covering(rows, self.rows_per_scale), blocks)
-        scales = scales[np.arange(rows.start, rows.stop) // self.rows_per_scale - rows.start // self.rows_per_scale]
-        if format != MXFP4 and scales.dtype == np.uint8:
-            scales = np.ldexp(np.float32(1), scales.astype(np.int32) - 127)
-        return Matrix(format, values, scales.astype(format.scale_dtype))
+
+        def for_each_row(grid: Grid | Packed) -> np.ndarray:
+            step = self.rows_per_scale
+            array = grid.read(tensors, index, _covering(rows, step), blocks)
+            return array[np.arange(rows.start, rows.stop) // step - rows.start // step]
+
+        scales, zero_points = for_each_row(self.scales), for_each_row(self.zero_points) if self.zero_points else None
+        if scales.dtype == np.uint8:
+            if scales.max() == 255:
+                raise tensors.error(self.scales.tensor, f"holds a NaN, the exponent 255; {_DAMAGED}")
+            scales = scales if format == MXFP4 else from_exponents(scales)
+        if self.zero_points and zero_points is not None and not format.zero_point:
+            if zero_points.any():
+                remedy = "correct `sym` or `checkpoint_format` in its quantization_config"
+                cause = f"has a zero point of {zero_points[zero_points != 0][0]}, but the config says it is symmetric"
+                raise tensors.error(self.zero_points.tensor, f"{cause}; {remedy}")
+            zero_points = None
+        factors = self._read_factors(tensors, index, len(values))
+        return Matrix(format, values, scales.astype(format.scale_dtype), zero_points, factors, order)
 
     def read_bias(self, tensors: Tensors, index: int, rows: slice) -> np.ndarray | None:
-        return None if self.bias is None else self.bias.read(tensors, index, rows, slice(0, 1))[:, 0].astype(np.float32)
+        return None if self.bias is None else self.bias.read(tensors, index, rows)[:, 0].astype(np.float32)
 
+    def reordered(self, reordered: bool) -> "StoredMatrix":
+        return replace(self, format=replace(self.format, reordered=reordered))
 
-def is_stored(tensors: Tensors, name: str) -> bool:
-    return name in tensors or f"{name}_blocks" in tensors
+    def is_shuffled(self, tensors: Tensors, index: int = 0) -> bool:
+        order = self.reordered(True)._read_order(tensors, index) if self.groups else None
+        return order is not None and bool((np.diff(order) != 1).any())
 
+    def _read_order(self, tensors: Tensors, index: int) -> np.ndarray | None:
+        """The inputs, sorted by their scale block."""
+        plain = np.arange(self.shape[1], dtype=np.int32)
+        if self.groups is None or ((groups := self.groups.read(tensors, index)[0]) == -1).all():
+            return plain if self.format.reordered else None
+        order, size = np.argsort(groups, kind="stable").astype(np.int32), self.format.block or len(plain)
+        if not np.array_equal(groups[order], plain // size):
+            raise tensors.error(self.groups.tensor, f"does not put {size} inputs in each group; {_DAMAGED}")
+        if not self.format.reordered and not np.array_equal(order, plain):
+            remedy = "set desc_act (or actorder) in its quantization_config"
+            raise tensors.error(self.groups.tensor, f"shuffles the inputs, but the config says that none do; {remedy}")
+        return order if self.format.reordered else None
 
-def find_floats(tensors: Tensors, name: str, shape: tuple[int, ...]) -> Tensor:
-    tensor = tensors[name]
-    if tensor.dtype not in _FLOATS:
-        raise tensors.error(tensor, f"is {tensor.dtype}, and must be a float of 16 or 32 bits; {READABLE}")
-    return _with_shape(tensors, tensor, shape)
+    def _read_values(
+        self, tensors: Tensors, index: int, rows: slice, columns: slice, order: np.ndarray | None
+    ) -> np.ndarray:
+        nibbles = self.format.per_item == 2
+        if order is not None:
+            codes = self.values.read(tensors, index, rows, columns)[:, order]
+            return pack_nibbles(codes) if nibbles else codes
+        if isinstance(self.values, Packed):
+            return (self.values.read_nibbles if nibbles else self.values.read)(tensors, index, rows, columns)
+        values = self.values.read(tensors, index, rows, _covering(columns, self.format.per_item))
+        return values.view(np.uint8) if nibbles else values
 
-
-def find_matrix(tensors: Tensors, wanted: Wanted, block: tuple[int, int]) -> StoredMatrix:
-    """`block` is what one scale covers, if there turns out to be a grid of them."""
-    name, stack, (outputs, inputs) = wanted.name, wanted.stack, wanted.shape
-    bias = None
-    if wanted.bias:
-        bias_name = name.removesuffix("weight") + "bias" if name.endswith(".weight") else f"{name}_bias"
-        bias = Grid(find_floats(tensors, bias_name, (*stack, outputs)), outputs, 1)
-    tensor = tensors[f"{name}_blocks" if f"{name}_blocks" in tensors else name]
-    if tensor.dtype == "U8":
-        blocks = math.ceil(inputs / MX_BLOCK)
-        packed = (blocks, MX_BLOCK // 2) if tensor.name != name else (math.ceil(inputs / 2),)
-        values = Grid(_with_shape(tensors, tensor, (*stack, outputs, *packed)), outputs, math.prod(packed))
-        scales = _find_scales(tensors, tensor, name)
-        if scales.dtype not in _EXPONENTS:
-            raise tensors.error(scales, f"is {scales.dtype}, as in NVFP4 or int4, not MXFP4's exponents; {READABLE}")
-        return StoredMatrix(
-            MXFP4, values, Grid(_with_shape(tensors, scales, (*stack, outputs, blocks)), outputs, blocks), 1, bias
-        )
-    if tensor.dtype not in _FLOATS | _BYTES:
-        raise tensors.error(tensor, f"is {tensor.dtype}, which moe-cluster does not read; {READABLE}")
-
-    def stored(rows: int, columns: int) -> tuple[int, ...]:
-        return (*stack, columns, rows) if wanted.transposed else (*stack, rows, columns)
-
-    values = Grid(_with_shape(tensors, tensor, stored(outputs, inputs)), outputs, inputs, wanted.transposed)
-    if tensor.dtype in _FLOATS:
-        return StoredMatrix(WeightFormat(_FLOATS[tensor.dtype]), values, bias=bias)
-
-    scales = _find_scales(tensors, tensor, name)
-    if scales.dtype not in (*_FLOATS, *_EXPONENTS):
-        raise tensors.error(scales, f"is {scales.dtype}, which is no scale that moe-cluster reads; {READABLE}")
-    grid = math.ceil(outputs / block[0]), math.ceil(inputs / block[1])
-    for shapes, rows_per_scale, size in (
-        ([stored(*grid)], block[0], block[1]),
-        ([stored(outputs, 1), (*stack, outputs, 1), (*stack, outputs)], 1, None),
-        ([stack, (*stack, 1), (*stack, 1, 1)], outputs, None),
-    ):
-        if scales.shape in shapes:
-            format = WeightFormat(_BYTES[tensor.dtype], size)
-            found = Grid(scales, math.ceil(outputs / rows_per_scale), format.blocks(inputs), wanted.transposed)
-            return StoredMatrix(format, values, found, rows_per_scale, bias)
-    raise _wrong_shape(tensors, scales, f"{list(stored(*grid))}, or one scale per output or per tensor")
-
-
-def _find_scales(tensors: Tensors, weight: Tensor, name: str) -> Tensor:
-    for suffix in ("_zero_point", "_scale_2"):
-        if name + suffix in tensors:
-            raise tensors.error(weight, f"has a {suffix[1:]}, which moe-cluster does not read; {READABLE}")
-    for suffix in ("_scale_inv", "_scale", "_scales"):
-        if name + suffix in tensors:
-            return tensors[name + suffix]
-    remedy = "download the checkpoint again, or export it with its scales"
-    raise tensors.error(weight, f"is {weight.dtype} but has no scale (_scale_inv, _scale or _scales); {remedy}")
-
-
-def _with_shape(tensors: Tensors, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
-    if tensor.shape != shape:
-        raise _wrong_shape(tensors, tensor, str(list(shape)))
-    return tensor
-
-
-def _wrong_shape(tensors: Tensors, tensor: Tensor, expected: str) -> CheckpointError:
-    remedy = "use the config.json that came with these weights"
-    return tensors.error(tensor, f"has shape {list(tensor.shape)}, but the config implies {expected}; {remedy}")
+    def _read_factors(self, tensors: Tensors, index: int, rows: int) -> np.ndarray | None:
+        if self.factor is None:
+            return None
+        factor = float(self.factor.read(tensors, index)[0, 0])
+        if self.factor_divides and abs(factor) < np.finfo(np.float32).tiny:
+            raise tensors.error(self.factor.tensor, f"is {factor}, which no scale can be divided by; {_DAMAGED}")
+        return np.full((rows, 1), 1 / factor if self.factor_divides else factor, np.float32)
 
 
 def _covering(items: slice, size: int) -> slice:

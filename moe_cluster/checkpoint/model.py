@@ -1,20 +1,21 @@
 """Opens a model: checks its config and every tensor's header before a byte of weights is loaded."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from moe_cluster.calls import LayerInfo, router_fingerprint
 from moe_cluster.checkpoint.adapter import WEIGHTS, choose_adapter
 from moe_cluster.checkpoint.config import Config
 from moe_cluster.checkpoint.differences import first_difference
 from moe_cluster.checkpoint.digest import Digests, digest_random_layer
-from moe_cluster.checkpoint.families import BUILT_IN
-from moe_cluster.checkpoint.family import find_family
-from moe_cluster.checkpoint.layout import Finder, StoredExpert, StoredLayer, first_expert_modules
+from moe_cluster.checkpoint.families import BUILT_IN, REFUSED
+from moe_cluster.checkpoint.family import Names, find_family
+from moe_cluster.checkpoint.layout import Finder, StoredLayer, possible_modules
 from moe_cluster.checkpoint.quantize import TARGETS
 from moe_cluster.checkpoint.readers import DummyReader
-from moe_cluster.checkpoint.scheme import Scheme, read_scheme
+from moe_cluster.checkpoint.scheme import Quantisation, Scheme
 from moe_cluster.checkpoint.source import Source
 from moe_cluster.checkpoint.store import open_store
 from moe_cluster.checkpoint.tensors import Tensors
@@ -56,7 +57,7 @@ class Model:
 
     @property
     def first_spec(self) -> LayerSpec:
-        """Layers differ in their weight formats at most."""
+        """Other layers may differ from it in anything."""
         return next(iter(self.specs.values()))
 
     @property
@@ -79,8 +80,13 @@ class Model:
             self.source.adapter.tensors.store.download([WEIGHTS])
 
     def layer_info(self, layer: int) -> LayerInfo:
-        fingerprint = router_fingerprint(self.reader(layer).router().weight.T) if self.source else ""
-        info, digests = LayerInfo.of(layer, self.specs[layer], fingerprint), self._digests(layer)
+        spec = self.specs[layer]
+        router = self.reader(layer).router().weight if self.source else None
+        # Where the client routes, by weights of another kind, the router here is all zeros.
+        fingerprint = (
+            "" if router is None or (spec.routing.by_client and not router.any()) else router_fingerprint(router.T)
+        )
+        info, digests = LayerInfo.of(layer, spec, fingerprint), self._digests(layer)
         return replace(info, weights_digest=digests.weights, checkpoint_digest=digests.checkpoint)
 
     def layer_infos(self) -> tuple[LayerInfo, ...]:
@@ -110,31 +116,39 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
     """`name` is a Hugging Face name, a folder or an fsspec URL."""
     store = open_store(str(name), options.revision, options.token)
     config = Config.read(store)
-    family = find_family(config, BUILT_IN)
+    family = find_family(config, {**BUILT_IN, **REFUSED})
     config = replace(config, defaults=family.defaults)
-    spec = family.spec(config, "float32")
-    layers = _chosen_layers(family.moe_layers(config), options.layers, config)
-    scheme = read_scheme(config, first_expert_modules(family.names, layers[0]))
-    declared = WeightFormat(config.get("dtype") if config.get("dtype") in ("float16", "float32") else "bfloat16")
+    moe_layers = family.moe_layers(config)
+    layers = _chosen_layers(moe_layers, options.layers, config)
+    specs = {layer: family.spec(config.of_layer(layer), "float32") for layer in layers}
+    quantisation = Quantisation.read(store, config)
+    schemes = {layer: quantisation.scheme(possible_modules(family.names, layer, False, 1)) for layer in layers}
+    floats = WeightFormat(quantisation.dtype)
 
     if options.load_format == "dummy":
         finder = None
-        options = replace(options, dtype=options.dtype or _compute_dtype(declared))
-        # FP8 and int8 checkpoints quantise their shared experts too.
-        formats = Formats.all(_kept_as(scheme.format or declared, options))
-        shared = spec.shared and replace(spec.shared, formats=formats)
-        spec = replace(spec, dtype=options.dtype, experts=replace(spec.experts, formats=formats), shared=shared)  # type: ignore[arg-type]
-        specs = dict.fromkeys(layers, spec)
+        options = replace(options, dtype=options.dtype or _compute_dtype(floats))
+        specs = {
+            n: _declared_spec(spec, partial(_declared, quantisation, family.names, n), options)
+            for n, spec in specs.items()
+        }
     else:
-        finder = Finder(Tensors(store), family.names, spec, scheme.block)
+        finder = Finder(Tensors(store), family.names, quantisation)
+        if hidden := sorted({n for n in finder.blocks if n < family.num_layers(config)} - set(moe_layers)):
+            log.warning("layers %s have experts, but %s calls them dense, so they are not served", hidden, config.where)
         finder.tensors.read_headers(finder.files(layers))
-        first = finder.layer(layers[0]).experts[0].gate.format
-        options = replace(options, dtype=options.dtype or _compute_dtype(declared if first.quantised else first))
-        specs = {layer: _stored_spec(spec, finder.layer(layer), options) for layer in layers}
-    _report(scheme, specs, options)
+        for layer in layers:
+            specs[layer] = _resized(specs[layer], finder, layer, config)
+            stored = finder.layer(layer, specs[layer])
+            first = stored.experts[0].up.format
+            if layer == layers[0]:
+                options = replace(options, dtype=options.dtype or _compute_dtype(floats if first.quantised else first))
+            _compare_formats(stored, schemes[layer], quantisation)
+            specs[layer] = _stored_spec(specs[layer], stored, options)
+    _report(schemes[layers[-1]], specs, options)
     source = None
     if finder:
-        adapter = choose_adapter(options.adapter, options.token, store, family.moe_layers(config), family.names)
+        adapter = choose_adapter(options.adapter, options.token, store, moe_layers, family.names)
         source = Source(finder, specs, adapter)
     return Model(str(name), str(config.get("model_type")), specs, finder, source)
 
@@ -160,21 +174,66 @@ def _kept_as(stored: WeightFormat, options: ModelOptions) -> WeightFormat:
     return WeightFormat("bfloat16") if options.dtype == "bfloat16" else stored
 
 
+def _resized(spec: LayerSpec, finder: Finder, layer: int, config: Config) -> LayerSpec:
+    """With the count and width of experts that the tensors have. Pruning tools often leave the config as it was."""
+    (count, width), declared = finder.sizes(layer, spec), (spec.num_experts, spec.experts.width)
+    if (count, width) == declared:
+        return spec
+    sizes = f"layer {layer} has {count} experts of width {width}, but the config says {declared[0]} of {declared[1]}"
+    try:
+        spec = replace(spec, num_experts=count, experts=replace(spec.experts, width=width))
+    except ConfigError as error:
+        raise config.error(f"{sizes}, and {error}; mend the config") from None
+    log.warning("%s: %s; serving the tensors as they are", config.where, sizes)
+    return spec
+
+
+def _compare_formats(stored: StoredLayer, scheme: Scheme, quantisation: Quantisation) -> None:
+    found = stored.experts[0].up.format
+    said, held = (str(format) if format and format.quantised else "unquantised" for format in (scheme.format, found))
+    if said.split("/")[0] != held.split("/")[0] or (
+        said != held and found.block and found.block < stored.experts[0].up.shape[1]
+    ):
+        log.warning(
+            "%s: the experts of %s are %s, not %s; serving them as they are",
+            quantisation.where,
+            stored.name[:-1],
+            held,
+            said,
+        )
+
+
+def _declared(quantisation: Quantisation, names: Names, layer: int, shared: bool, projection: int) -> WeightFormat:
+    scheme = quantisation.scheme(possible_modules(names, layer, shared, projection))
+    return scheme.format or WeightFormat(quantisation.dtype)
+
+
+def _declared_spec(spec: LayerSpec, declared: Callable[[bool, int], WeightFormat], options: ModelOptions) -> LayerSpec:
+    return _with_formats(spec, lambda shared, projection: _kept_as(declared(shared, projection), options), options)
+
+
 def _stored_spec(spec: LayerSpec, stored: StoredLayer, options: ModelOptions) -> LayerSpec:
-    def common(formats: Iterable[WeightFormat]) -> WeightFormat:
-        kept = {_kept_as(format, options) for format in formats}
+    def common(shared: bool, projection: int) -> WeightFormat:
+        members = [stored.shared] if shared and stored.shared else stored.experts
+        matrices = ((member.gate, member.up, member.down)[projection] for member in members)
+        kept = {_kept_as(matrix.format, options) for matrix in matrices if matrix}
         if len(kept) == 1:
             return kept.pop()
         mixed = " and ".join(sorted(map(str, kept)))
-        log.warning("the experts beside %s mix %s; float32 holds them all exactly", stored.router.name, mixed)
+        log.warning("the experts of %s mix %s; float32 holds them all exactly", stored.name[:-1], mixed)
         return WeightFormat("float32")
 
-    def with_formats(expert: ExpertSpec, members: list[StoredExpert]) -> ExpertSpec:
-        columns = zip(*((member.gate.format, member.up.format, member.down.format) for member in members), strict=True)
-        return replace(expert, formats=Formats(*map(common, columns)))
+    return _with_formats(spec, common, options)
 
-    shared = with_formats(spec.shared, [stored.shared]) if spec.shared and stored.shared else None
-    experts = with_formats(spec.experts, stored.experts)
+
+def _with_formats(spec: LayerSpec, format_of: Callable[[bool, int], WeightFormat], options: ModelOptions) -> LayerSpec:
+    """`format_of` takes whether the expert is the shared one, and 0 for gate, 1 for up or 2 for down."""
+
+    def formatted(expert: ExpertSpec, shared: bool) -> ExpertSpec:
+        up, down = format_of(shared, 1), replace(format_of(shared, 2), reordered=False)
+        return replace(expert, formats=Formats(format_of(shared, 0) if expert.gated else up, up, down))
+
+    experts, shared = formatted(spec.experts, False), spec.shared and formatted(spec.shared, True)
     return replace(spec, dtype=options.dtype or spec.dtype, experts=experts, shared=shared)
 
 

@@ -59,10 +59,11 @@ class Source:
         if len(ours) != len(theirs) or not all(a & b for a, b in zip(ours, theirs, strict=True)):
             return False
         # The config says how to read the same bytes: which tensors, and what one scale covers.
-        return self._finder.layer(layer) == other._finder.layer(layer)
+        return self._unsealed(layer).stored == other._unsealed(layer).stored
 
     def _unsealed(self, layer: int) -> CheckpointReader:
-        return CheckpointReader(self._finder.tensors, self._finder.layer(layer), self._specs[layer])
+        spec = self._specs[layer]
+        return CheckpointReader(self._finder.tensors, self._finder.layer(layer, spec), spec)
 
     def _merged(self, layer: int) -> CheckpointReader:
         reader = self._unsealed(layer)

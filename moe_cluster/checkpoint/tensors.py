@@ -4,6 +4,7 @@ The safetensors library needs a whole local file, and has no NumPy form for bflo
 """
 
 import json
+import logging
 import math
 import mmap
 import threading
@@ -20,6 +21,8 @@ from moe_cluster.checkpoint.stamps import Stamp
 from moe_cluster.checkpoint.store import Store, unreadable
 from moe_cluster.errors import CheckpointError
 
+log = logging.getLogger(__name__)
+
 DTYPES: dict[str, type] = {
     "F32": np.float32,
     "F16": np.float16,
@@ -28,6 +31,8 @@ DTYPES: dict[str, type] = {
     "F8_E8M0": np.uint8,
     "I8": np.int8,
     "U8": np.uint8,
+    "I32": np.int32,
+    "I64": np.int64,
 }
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _LARGEST_HEADER = 100_000_000  # the format's own limit
@@ -56,6 +61,8 @@ class Tensors:
         if not only_index_cached and store.size(single) is not None:
             self._listing = single
             self.files = dict.fromkeys(self._header(single), single)
+            if single == _SINGLE and (index_path := store.local_path(_INDEX)) and index_path.exists():
+                log.warning("%s is read, as transformers does, and %s is not", store.where(_SINGLE), _INDEX)
             return
         self._listing, index = _INDEX, read_json(store, _INDEX)
         if index is None:
@@ -77,6 +84,9 @@ class Tensors:
     def missing(self, what: str, file: str | None = None) -> CheckpointError:
         remedy = "download the checkpoint again, and check that its config.json belongs to it"
         return CheckpointError(f"{self.store.where(file or self._listing)}: it lacks the tensor {what}; {remedy}")
+
+    def conflict(self, cause: str) -> CheckpointError:
+        return CheckpointError(f"{self.store.where(self._listing)}: {cause}")
 
     def error(self, tensor: Tensor, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.store.where(tensor.file)}: {tensor.name} {cause}")

@@ -1,5 +1,6 @@
 """The one contract for a device's local work, which every kernel implements."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, Protocol
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
+from moe_cluster.formats import Matrix, WeightFormat, round_up
 from moe_cluster.spec import ExpertSpec
 from moe_cluster.weights import Expert, Leaf, RouterWeights
 
@@ -23,19 +25,37 @@ class Routes(NamedTuple):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Projection(Generic[Leaf]):
-    """A matrix with its scales and bias, laid out as one kernel wants them."""
+    """A `Matrix`'s arrays and a bias, laid out as one kernel wants them."""
 
     values: Leaf
     scales: Leaf | None = None
     bias: Leaf | None = None
+    zero_points: Leaf | None = None
+    factors: Leaf | None = None
+    order: Leaf | None = None
 
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class ExpertWeights(Generic[Leaf]):
-    gate: Projection[Leaf]
+    gate: Projection[Leaf] | None
     up: Projection[Leaf]
     down: Projection[Leaf]
+
+    @property
+    def inward(self) -> tuple[Projection[Leaf], ...]:
+        """The projections that read the token."""
+        return (self.up,) if self.gate is None else (self.gate, self.up)
+
+
+def pack_expert(
+    expert: Expert, pack: Callable[[Matrix, np.ndarray | None], Projection[np.ndarray]], multiple: int = 1
+) -> ExpertWeights[np.ndarray]:
+    """Pads both sides of each matrix to `multiple`, and calls `pack` on it and its bias."""
+    width, hidden = expert.up.shape
+    expert = expert.padded(round_up(hidden, multiple), round_up(width, multiple))
+    gate = None if expert.gate is None else pack(expert.gate, expert.gate_bias)
+    return ExpertWeights(gate, pack(expert.up, expert.up_bias), pack(expert.down, expert.down_bias))
 
 
 jax.tree_util.register_dataclass(RouterWeights)
@@ -57,6 +77,9 @@ class Kernel(Protocol):
     @property
     def name(self) -> str:
         """What `status` shows."""
+
+    def decodes(self, format: WeightFormat) -> bool:
+        """Whether it can multiply by weights in this format."""
 
     def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
         """Lays one expert out for this kernel, once, at load. Quantised weights stay quantised."""

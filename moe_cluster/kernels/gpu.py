@@ -21,9 +21,9 @@ from jax.experimental.pallas import triton
 from jaxtyping import Array, Float, Float32, Int32
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import Matrix, WeightFormat, round_up
+from moe_cluster.formats import STORAGE, Matrix, WeightFormat, unpack_nibbles
 from moe_cluster.kernels.activations import activate
-from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Projection, Routes
+from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Projection, Routes, pack_expert
 from moe_cluster.spec import Activation, ExpertSpec
 from moe_cluster.weights import Expert
 
@@ -49,17 +49,16 @@ class TritonKernel:
     def name(self) -> str:
         return "triton (interpreted)" if self.interpreted else "triton"
 
+    def decodes(self, format: WeightFormat) -> bool:
+        return not format.reordered and (format.block or 0) % _LEAST_DEPTH == 0
+
     def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
-        width, hidden = expert.gate.shape
-        expert = expert.padded(round_up(hidden, _PANEL), round_up(width, _PANEL))
-        return ExpertWeights(
-            _pack(expert.gate, expert.gate_bias), _pack(expert.up, expert.up_bias), _pack(expert.down, expert.down_bias)
-        )
+        return pack_expert(expert, _pack, _PANEL)
 
     def experts(
         self, x: Float[Array, "rows H"], routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec
     ) -> Float[Array, "rows H"]:
-        num_slots, _, width = weights.gate.values.shape
+        num_slots, _, width = weights.up.values.shape
         hidden = weights.down.values.shape[2]
         tile = next((rows for rows in (16, 32) if rows * num_slots >= routes.slots.size), 64)
         tiles, places = _make_tiles(routes, num_slots, tile)
@@ -76,22 +75,21 @@ class TritonKernel:
             )(tiles, *operands)
 
         padded = jnp.pad(x, ((0, 0), (0, hidden - x.shape[1])))
-        activated = grouped(_gate_and_up, width, x.dtype, padded, weights.gate, weights.up)
+        activated = grouped(_gate_and_up, width, x.dtype, padded, weights.inward)
         pairs = grouped(_down, hidden, jnp.float32, activated, weights.down)
         return pairs.at[places].get(mode="fill", fill_value=0).sum(axis=1)[:, : x.shape[1]].astype(x.dtype)
 
 
 def _pack(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
-    """As `[in, out]`, with scales `[blocks, out]`. An MXFP4 byte holds inputs `i` and `i + in / 2`."""
-    format, values = matrix.format, matrix.values.T
+    """As `[in, out]`, with scales `[blocks, out]`. A byte of 4-bit values holds inputs `i` and `i + in / 2`."""
+    format, arrays = matrix.format, {name: array.T for name, array in matrix.arrays.items()}
     if format.block and format.block % _LEAST_DEPTH:
         raise ConfigError(f"the triton kernel needs scale blocks in multiples of {_LEAST_DEPTH}, not {format}: use xla")
-    if format.element == "mxfp4":
-        low, high = np.split(np.stack([values & 15, values >> 4], axis=1).reshape(-1, values.shape[1]), 2)
-        values = low | high << 4
-    elif format.element == "fp8":
-        values = values.view(np.uint8)
-    return Projection(values, None if matrix.scales is None else matrix.scales.T, bias)
+    if format.per_item == 2:
+        low, high = np.split(unpack_nibbles(matrix.values).T, 2)
+        arrays["values"] = low | high << 4
+    bytes_of_fp8 = {name: array.view(np.uint8) for name, array in arrays.items() if array.dtype == STORAGE["fp8"]}
+    return Projection(bias=bias, **arrays | bytes_of_fp8)
 
 
 def _make_tiles(routes: Routes, num_slots: int, tile: int) -> tuple[TritonTiles, Int32[Array, "rows K"]]:
@@ -127,20 +125,19 @@ class Block(NamedTuple):
         return cls(tiles.slots[index], pl.Slice(index * tile, tile), pl.Slice(panel * _PANEL, _PANEL))
 
 
-def _gate_and_up(
-    tiles: TritonTiles, x: Ref, gate: Projection[Ref], up: Projection[Ref], out: Ref, spec: ExpertSpec
-) -> None:
+def _gate_and_up(tiles: TritonTiles, x: Ref, inward: tuple[Projection[Ref], ...], out: Ref, spec: ExpertSpec) -> None:
     block = Block.here(tiles, out)
 
     @pl.when(block.slot != NOT_HERE)
     def _() -> None:
         rows = tiles.rows[block.places]
         factor = tiles.gates[block.places][:, None] if spec.gates_on == "input" else 1.0
-        gated, upped = (
+        formats = (spec.formats.gate, spec.formats.up)[-len(inward) :]
+        products = [
             _multiply(x, rows, weights, format, block) * factor + _bias(weights, block)
-            for weights, format in ((gate, spec.formats.gate), (up, spec.formats.up))
-        )
-        out[...] = _activate(gated, upped, spec.activation).astype(out.dtype)
+            for weights, format in zip(inward, formats, strict=True)
+        ]
+        out[...] = _activate(products[0], products[1] if spec.gated else 1.0, spec.activation).astype(out.dtype)
 
 
 def _down(tiles: TritonTiles, activated: Ref, down: Projection[Ref], out: Ref, spec: ExpertSpec) -> None:
@@ -152,7 +149,7 @@ def _down(tiles: TritonTiles, activated: Ref, down: Projection[Ref], out: Ref, s
         out[...] = y * tiles.gates[block.places][:, None] if spec.gates_on == "output" else y
 
 
-def _activate(gate: Array, up: Array, activation: Activation) -> Array:
+def _activate(gate: Array, up: Array | float, activation: Activation) -> Array:
     if activation.name != "gelu":
         return activate(gate, up, activation)
     # Pallas has no erf for Triton. This is Abramowitz and Stegun's 7.1.26, which is within 1.5e-7.
@@ -171,7 +168,8 @@ def _multiply(
     x: Ref, rows: Array | pl.Slice, weights: Projection[Ref], format: WeightFormat, block: Block
 ) -> Float32[Array, "tile panel"]:
     """Quantised values are exact in bfloat16, so they are multiplied as they are, and the product is scaled."""
-    depth, stored = math.gcd(format.block or _PANEL, _PANEL), weights.values.shape[1]
+    stored = weights.values.shape[1]
+    depth = math.gcd(format.block or _PANEL, _PANEL, stored)
     dtype = x.dtype if format.quantised or weights.values.dtype == x.dtype else jnp.float32
     precision = lax.Precision.HIGHEST if dtype == jnp.float32 else None
 
@@ -180,30 +178,37 @@ def _multiply(
         scales = weights.scales[block.slot, index, block.outputs][None]
         if format.element == "mxfp4":
             return lax.bitcast_convert_type(scales.astype(jnp.int32) << 23, jnp.float32)
-        return scales
+        return _widen(scales.astype(jnp.int32), 8, 4) if format.element == "nvfp4" else scales.astype(jnp.float32)
 
     def add_step(index: Array, total: Array) -> Array:
         start = index * depth
         for part, values in enumerate(_decode(weights.values[block.slot, pl.ds(start, depth), block.outputs], format)):
             first = start + part * stored
+            if weights.zero_points is not None:
+                group = lax.div(first, format.block) if format.block else 0
+                zero_points = weights.zero_points[block.slot, group, block.outputs][None]
+                values = values.astype(jnp.int32) - zero_points.astype(jnp.int32)
             left, right = x[rows, pl.ds(first, depth)].astype(dtype), values.astype(dtype)
             product = jnp.dot(left, right, precision=precision, preferred_element_type=jnp.float32)
             total += product * scale(lax.div(first, format.block)) if format.block else product
         return total
 
     total = lax.fori_loop(0, stored // depth, add_step, jnp.zeros((block.places.size, _PANEL), jnp.float32))
+    if weights.factors is not None:
+        total *= weights.factors[block.slot, 0, block.outputs][None]
     return total * scale(0) if format.quantised and not format.block else total
 
 
 def _decode(stored: Array, format: WeightFormat) -> tuple[Array, ...]:
-    """Small floats become float16 by moving their bits, which GPUs without FP8 can do too."""
-
-    def widen(codes: Array, bits: int, exponent_bits: int) -> Array:
-        sign, size = codes >> (bits - 1), codes & (2 ** (bits - 1) - 1)
-        half = (sign << 15 | size << (11 - bits + exponent_bits)).astype(jnp.uint16)
-        return lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * 2.0 ** (16 - 2 ** (exponent_bits - 1))
-
-    if format.element == "mxfp4":
+    if format.per_item == 2:
         codes = stored.astype(jnp.int32)
-        return widen(codes & 15, 4, 2), widen(codes >> 4, 4, 2)
-    return (widen(stored.astype(jnp.int32), 8, 4) if format.element == "fp8" else stored,)
+        halves = codes & 15, codes >> 4
+        return tuple((half ^ 8) - 8 if format.element == "int4" else _widen(half, 4, 2) for half in halves)
+    return (_widen(stored.astype(jnp.int32), 8, 4) if format.element == "fp8" else stored,)
+
+
+def _widen(codes: Array, bits: int, exponent_bits: int) -> Array:
+    """Small floats become float16 by moving their bits, which GPUs without FP8 can do too."""
+    sign, size = codes >> (bits - 1), codes & (2 ** (bits - 1) - 1)
+    half = (sign << 15 | size << (11 - bits + exponent_bits)).astype(jnp.uint16)
+    return lax.bitcast_convert_type(half, jnp.float16).astype(jnp.float32) * 2.0 ** (16 - 2 ** (exponent_bits - 1))

@@ -75,4 +75,4 @@ def tiled(rows: Float[Array, "rows H"], plan: Plan) -> Float[Array, "rows ..."]:
 
 
 def flat(rows: Float[Array, "rows ..."], plan: Plan) -> Float[Array, "rows H"]:
-    return unfold(rows, plan.spec.hidden)
+    return unfold(rows, plan.spec.expert_hidden)

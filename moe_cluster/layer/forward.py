@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from moe_cluster.errors import GradientError, InvalidArgumentError
 from moe_cluster.formats import round_up
 from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, LayerWeights, Routes
+from moe_cluster.layer import forms
 from moe_cluster.layer.all_to_all import all_to_all_experts
 from moe_cluster.layer.copies import spread
 from moe_cluster.layer.devices import index_along, sum_over
@@ -36,6 +37,7 @@ def moe(x: Float[Array, "T H"], weights: LayerWeights[Array], plan: Plan, routin
 
     Without `routing` it is the whole block. With logits or a `TopK` it is the routed experts alone;
     a `TopK`'s weights are used as given, and an id outside the model's experts is skipped.
+    With a `TopK`, latent experts take and return latent rows: the caller keeps the projections, as engines do.
     """
     _check(x, routing, plan)
     x, weights, routing = _without_gradient((x, weights, routing))
@@ -109,14 +111,20 @@ def _device_step(
 ) -> StepOutput:
     real = (jnp.arange(len(x)) < count)[:, None]
     with jax.named_scope("route"):
-        routes = _route(x, weights, routing, real, plan)
-    exchange = all_to_all_experts if plan.exchange == "all_to_all" else gather_experts
-    y = exchange(x, routes, _own_shard(weights.experts), plan)
+        chosen, routes = _route(x, weights, routing, real, plan)
+    if plan.spec.latent and not isinstance(routing, TopK):
+        rows = _on_rows(partial(forms.enter_latent, router=weights.router), x, plan)
+        y = _routed_experts(rows, chosen, routes, weights, plan)
+        y = _on_rows(partial(forms.leave_latent, router=weights.router, latent=plan.spec.latent), y, plan)
+    else:
+        y = _routed_experts(x, chosen, routes, weights, plan)
     if routing is None and plan.spec.shared and weights.shared:
         with jax.named_scope("shared_expert"):
             gates = jnp.ones(real.shape, jnp.float32)
             if (gate := weights.router.shared_gate) is not None:
                 gates = _on_rows(lambda rows: jax.nn.sigmoid(project(rows, gate)), x, plan)
+            if plan.spec.shared_scale != 1:
+                gates = gates * plan.spec.shared_scale
             everyone = Routes(jnp.where(real, 0, NOT_HERE), gates)
             shared = plan.kernel.experts(x, everyone, _own_shard(weights.shared), plan.spec.shared)
             y = y + sum_over(shared, plan.roles.token_copies, plan)
@@ -128,9 +136,26 @@ def _device_step(
     return StepOutput(y, pairs[None], routes.slots[sampled].reshape(1, -1))
 
 
+def _routed_experts(
+    x: Float[Array, "t H"], chosen: TopK, routes: Routes, weights: LayerWeights[Array], plan: Plan
+) -> Float[Array, "t H"]:
+    """The exchange, with any norm on each output and any zero-compute experts."""
+    spec, router = plan.spec, weights.router
+    exchange = all_to_all_experts if plan.exchange == "all_to_all" else gather_experts
+    experts = _own_shard(weights.experts)
+    if spec.output_norm:
+        outputs = exchange(*forms.one_row_for_each_pair(x, routes), experts, plan)
+        scales = forms.output_scales(chosen.ids, router)
+        normed = _on_rows(partial(forms.normalise_output, spec=spec), jnp.hstack([outputs, scales]), plan)
+        y = forms.weighted_sum(normed, routes.gates).astype(x.dtype)
+    else:
+        y = exchange(x, routes, experts, plan)
+    return forms.add_zero_experts(y, x, chosen, spec) if spec.routing.zero_experts else y
+
+
 def _route(
     x: Float[Array, "t H"], weights: LayerWeights[Array], routing: Given, real: Bool[Array, "t 1"], plan: Plan
-) -> Routes:
+) -> tuple[TopK, Routes]:
     router = weights.router
 
     def from_logits(logits: Float[Array, "rows E"]) -> TopK:
@@ -147,7 +172,7 @@ def _route(
         slots = weights.slot_of_expert[jnp.where(used, routing.ids, 0)]
     else:
         slots = spread(jnp.where(used, routing.ids, -1), weights.placement, index_along(plan.roles.attn_data, plan))
-    return Routes(jnp.where(used, slots, NOT_HERE), jnp.where(used, routing.weights.astype(jnp.float32), 0))
+    return routing, Routes(jnp.where(used, slots, NOT_HERE), jnp.where(used, routing.weights.astype(jnp.float32), 0))
 
 
 def _on_rows(function: Callable[[Array], Result], rows: Array, plan: Plan) -> Result:
@@ -173,9 +198,12 @@ def _replicate_if_explicit(rows: Array, plan: Plan) -> Array:
 
 def _check(x: Array, routing: Given, plan: Plan) -> None:
     spec = plan.spec
-    if x.ndim != 2 or x.shape[1] != spec.hidden or not jnp.issubdtype(x.dtype, jnp.floating):
-        raise InvalidArgumentError(f"x: expected floats of shape [tokens, {spec.hidden}], got {x.dtype}{list(x.shape)}")
-    wanted = [len(x), spec.routing.top_k if isinstance(routing, TopK) else spec.num_experts]
+    width = spec.expert_hidden if isinstance(routing, TopK) else spec.hidden
+    if x.ndim != 2 or x.shape[1] != width or not jnp.issubdtype(x.dtype, jnp.floating):
+        raise InvalidArgumentError(f"x: expected floats of shape [tokens, {width}], got {x.dtype}{list(x.shape)}")
+    if spec.routing.by_client and not isinstance(routing, TopK):
+        raise InvalidArgumentError(f"routing: expected a TopK, because {spec.routing.by_client}")
+    wanted = [len(x), spec.routing.top_k if isinstance(routing, TopK) else spec.router_outputs]
     for array in jax.tree.leaves(routing):
         if list(array.shape) != wanted:
             raise InvalidArgumentError(f"routing: expected shape {wanted}, got {list(array.shape)}")

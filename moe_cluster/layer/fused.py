@@ -59,7 +59,7 @@ def _run_rounds(
     def run_round(start: Array, end: Array, rows: Float[Array, "n H"]) -> Float[Array, "n H"]:
         # Folded for each round, so that the loop keeps its rows in the layer's output instead of a buffer of its own.
         round = make_round(schedule, (start, end), config, plan)
-        return unfold(fused.run_round(fold(rows), round, weights, config), spec.hidden)
+        return unfold(fused.run_round(fold(rows), round, weights, config), spec.expert_hidden)
 
     def next_round(state: tuple[Array, Array]) -> tuple[Array, Array]:
         start, rows = state

@@ -50,6 +50,8 @@ class Plan:
         layout.choose_path(self.backend, self.exchange, self.shape)
         if self.backend == "fused_ep" and self.fp8_dispatch:
             raise ConfigError("fused_ep sends rows in the compute dtype; for an FP8 dispatch, use gmm_ep")
+        if self.fp8_dispatch and self.spec.latent:
+            raise ConfigError("latent experts are sent narrow rows already, and take no FP8 dispatch; leave it out")
         if self.backend == "fused_ep" and not isinstance(self.kernel, PallasKernel):
             raise ConfigError(f"fused_ep is a Pallas kernel, and cannot use the {self.kernel.name} kernel")
         if self.interpreted and len({device.process_index for device in self.mesh.devices.flat}) > 1:
@@ -134,6 +136,12 @@ def make_plan(
     threads = max(1, (choices.cores or layout.usable_cores()) // local_devices)
     name = "pallas" if backend == "fused_ep" and choices.kernel == "auto" else choices.kernel
     kernel = select_kernel(name, first.platform, threads)
+    experts = [spec.experts, *([spec.shared] if spec.shared else [])]
+    if foreign := [f for expert in experts for f in vars(expert.formats).values() if not kernel.decodes(f)]:
+        if name != "auto":
+            raise ConfigError(f"the {kernel.name} kernel cannot decode {foreign[0]}; use the xla kernel, with gmm_ep")
+        log.warning("the %s kernel cannot decode %s, so the slower xla kernel serves", kernel.name, foreign[0])
+        kernel = XlaKernel()
     if choices.deterministic and isinstance(kernel, XlaKernel):
         kernel = XlaKernel(tile_rows=_PINNED_TILE_ROWS)
     plan = Plan(spec, mesh, roles, backend, exchange, kernel, spare_slots, choices.deterministic, choices.fp8_dispatch)

@@ -24,9 +24,13 @@ def project(x: Float[Array, "T H"], weight: Float32[Array, "H N"]) -> Float32[Ar
 
 def choose(logits: Float32[Array, "T E"], selection_bias: Float32[Array, " E"] | None, rule: Routing) -> TopK:
     def score(values: Array) -> Array:
+        if rule.score == "sqrtsoftplus":
+            return jnp.sqrt(jax.nn.softplus(values))
         return jax.nn.softmax(values, axis=-1) if rule.score == "softmax" else jax.nn.sigmoid(values)
 
-    scores = logits if rule.select_first else score(logits)
+    if rule.logit_cap:
+        logits = rule.logit_cap * jnp.tanh(logits / rule.logit_cap)
+    scores = logits if rule.select_first or rule.score == "sparsemixer" else score(logits)
     # Without a bias or groups the logits rank as the scores do, and still differ where scores saturate.
     merit = scores if selection_bias is not None or rule.top_groups < rule.groups else logits
     if selection_bias is not None:
@@ -39,9 +43,20 @@ def choose(logits: Float32[Array, "T E"], selection_bias: Float32[Array, " E"] |
     ids, weights = lax.platform_dependent(merit, scores, tpu=on_tpu, default=elsewhere)
     if rule.select_first:
         weights = score(weights)
+    if rule.score == "sparsemixer":
+        weights = _sparsemixer_gates(logits, TopK(ids, weights), rule.jitter)
     if rule.renormalize:
         weights = weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
     return TopK(ids, weights * rule.scale)
+
+
+def _sparsemixer_gates(logits: Float32[Array, "T E"], best: TopK, jitter: float) -> Float32[Array, "T K"]:
+    """Each choice's share of a softmax over the logits that are near its own, and were not chosen before it."""
+    chosen = best.ids[:, :, None] == jnp.arange(logits.shape[1])
+    own, others = best.weights[:, :, None], logits[:, None]
+    far = own - others > 2 * jitter * jnp.maximum(jnp.abs(others), own)
+    earlier = jnp.cumsum(chosen, axis=1) > chosen
+    return 1 / jnp.where(far | earlier, 0, jnp.exp(others - own)).sum(axis=-1)
 
 
 def _keep_best_groups(merit: Float32[Array, "T E"], rule: Routing) -> Float32[Array, "T E"]:

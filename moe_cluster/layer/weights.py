@@ -16,8 +16,8 @@ from moe_cluster.kernels.contract import ExpertWeights, LayerWeights
 from moe_cluster.layer.plan import Plan
 from moe_cluster.planning.layout import shard_width
 from moe_cluster.planning.slots import EMPTY, check_placement, slot_of_expert
-from moe_cluster.spec import ExpertSpec, Formats, LayerSpec
-from moe_cluster.weights import Expert, LayerReader, RouterWeights
+from moe_cluster.spec import ExpertSpec
+from moe_cluster.weights import Expert, LayerReader, RouterWeights, router_arrays
 
 _READERS = 8
 _ALIGNMENT = 64  # from here on, XLA's CPU backend adopts a host buffer instead of copying it
@@ -27,29 +27,27 @@ def abstract_weights(plan: Plan) -> LayerWeights[jax.ShapeDtypeStruct]:
     """The shapes and shardings that `shard_weights` fills."""
     spec, roles = plan.spec, plan.roles
 
-    def replicated(wanted: bool, *shape: int, dtype: type = np.float32) -> Any:
+    def replicated(wanted: bool, *shape: int, dtype: Any = np.float32) -> Any:
         sharding = NamedSharding(plan.mesh, PartitionSpec())
         return jax.ShapeDtypeStruct(shape, dtype, sharding=sharding) if wanted else None
 
-    def stack(expert: ExpertSpec, slots: int, slot_axes: tuple[str, ...], width_axes: tuple[str, ...]) -> Any:
+    def stack(
+        expert: ExpertSpec, hidden: int, slots: int, slot_axes: tuple[str, ...], width_axes: tuple[str, ...]
+    ) -> Any:
         shards = plan.size(width_axes)
         sharding = NamedSharding(plan.mesh, PartitionSpec(slot_axes, width_axes))
-        packed = plan.kernel.pack(_zero_expert(expert, spec.hidden, shard_width(expert, shards)))
+        packed = plan.kernel.pack(_zero_expert(expert, hidden, shard_width(expert, shards)))
         return jax.tree.map(
             lambda a: jax.ShapeDtypeStruct((slots, shards, *a.shape), a.dtype, sharding=sharding), packed
         )
 
-    router = RouterWeights(
-        replicated(True, spec.hidden, spec.num_experts),
-        replicated(spec.routing.router_bias, spec.num_experts),
-        replicated(spec.routing.selection_bias, spec.num_experts),
-        replicated(spec.shared_gate, spec.hidden, 1),
-    )
+    arrays = router_arrays(spec).items()
+    router = RouterWeights(**{name: replicated(True, *shape, dtype=dtype) for name, (shape, dtype) in arrays})
     return LayerWeights(
         router,
         replicated(True, spec.num_experts, dtype=np.int32),
-        stack(spec.experts, plan.num_slots, plan.expert_axes, plan.tensor_axes),
-        stack(spec.shared, 1, (), roles.token_copies) if spec.shared else None,
+        stack(spec.experts, spec.expert_hidden, plan.num_slots, plan.expert_axes, plan.tensor_axes),
+        stack(spec.shared, spec.hidden, 1, (), roles.token_copies) if spec.shared else None,
         replicated(plan.has_copies, plan.size(plan.expert_axes), plan.slots_per_device, dtype=np.int32),
     )
 
@@ -65,9 +63,9 @@ def shard_weights(reader: LayerReader, plan: Plan, placement: np.ndarray | None 
         raise ConfigError(f"the layer's spec needs {wanted}, but its weights are {given}")
     shared = None
     if spec.shared and abstract.shared:
-        stack = _Stack(lambda _, width: reader.shared(width), spec.shared, abstract.shared, plan)
+        stack = _Stack(lambda _, width: reader.shared(width), spec.shared, spec.hidden, abstract.shared, plan)
         shared = stack.place(np.zeros(1, np.int32))
-    experts = _Stack(reader.expert, spec.experts, abstract.experts, plan).place(placement)
+    experts = _Stack(reader.expert, spec.experts, spec.expert_hidden, abstract.experts, plan).place(placement)
     return LayerWeights(jax.tree.map(_replicate, abstract.router, router), experts=experts, shared=shared, **maps)
 
 
@@ -84,7 +82,8 @@ def move_experts(old: Placed, placement: np.ndarray, reader: LayerReader, plan: 
     """
     abstract, placement = abstract_weights(plan), np.array(placement)
     maps = _maps(placement, abstract, plan)
-    experts = _Stack(reader.expert, plan.spec.experts, abstract.experts, plan).place(placement, old)
+    stack = _Stack(reader.expert, plan.spec.experts, plan.spec.expert_hidden, abstract.experts, plan)
+    experts = stack.place(placement, old)
     return Placed(replace(old.weights, experts=experts, **maps), placement)
 
 
@@ -108,10 +107,11 @@ class _Stack:
         self,
         read: Callable[[int, slice], Expert],
         spec: ExpertSpec,
+        hidden: int,
         abstract: ExpertWeights[jax.ShapeDtypeStruct],
         plan: Plan,
     ) -> None:
-        self._read, self._spec, self._plan = read, spec, plan
+        self._read, self._spec, self._hidden, self._plan = read, spec, hidden, plan
         self._shapes, self._tree = jax.tree.flatten(abstract)
         first = self._shapes[0]
         self._width = shard_width(spec, first.shape[1])
@@ -166,38 +166,41 @@ class _Stack:
         return host
 
     def _fill(self, index: int, shard: int, targets: list[np.ndarray]) -> None:
-        layer = self._plan.spec
         start, stop = shard * self._width, min((shard + 1) * self._width, self._spec.width)
         if start >= stop:
             return
         expert = self._read(index, slice(start, stop))
-        _check_expert(expert, self._spec, layer, stop - start)
+        _check_expert(expert, self._spec, self._hidden, stop - start)
         if shard and expert.down_bias is not None:  # the shards' results are summed, and the bias counts once
             expert = replace(expert, down_bias=np.zeros_like(expert.down_bias))
-        packed = self._plan.kernel.pack(expert.padded(layer.hidden, self._width))
+        packed = self._plan.kernel.pack(expert.padded(self._hidden, self._width))
         for target, leaf in zip(targets, jax.tree.leaves(packed), strict=True):
             target[0] = leaf
 
 
-def _check_expert(expert: Expert, spec: ExpertSpec, layer: LayerSpec, width: int) -> None:
-    hidden, matrices = layer.hidden, (expert.gate, expert.up, expert.down)
-    biases = [None if bias is None else bias.shape for bias in (expert.gate_bias, expert.up_bias, expert.down_bias)]
-    for name, wanted, given in (
-        ("shapes", [(width, hidden), (width, hidden), (hidden, width)], [matrix.shape for matrix in matrices]),
-        ("biases", [(size,) if spec.bias else None for size in (width, width, hidden)], biases),
-        ("formats", spec.formats, Formats(*(matrix.format for matrix in matrices))),
-    ):
-        if given != wanted:
-            raise ConfigError(f"the layer's spec needs expert {name} {wanted}, but its weights have {given}")
+def _check_expert(expert: Expert, spec: ExpertSpec, hidden: int, width: int) -> None:
+    def traits(of: Expert) -> dict[str, list[object]]:
+        matrices = of.gate, of.up, of.down
+        return {
+            "shapes": [matrix and matrix.shape for matrix in matrices],
+            "biases": [None if bias is None else bias.shape for bias in (of.gate_bias, of.up_bias, of.down_bias)],
+            "formats": [matrix and matrix.format for matrix in matrices],
+        }
+
+    given = traits(expert)
+    for name, wanted in traits(_zero_expert(spec, hidden, width)).items():
+        if given[name] != wanted:
+            raise ConfigError(f"the layer's spec needs expert {name} {wanted}, but its weights have {given[name]}")
 
 
 def _zero_expert(spec: ExpertSpec, hidden: int, width: int) -> Expert:
     biases = [np.zeros(size, np.float32) if spec.bias else None for size in (width, width, hidden)]
     return Expert(
-        Matrix.zeros(spec.formats.gate, width, hidden),
+        Matrix.zeros(spec.formats.gate, width, hidden) if spec.gated else None,
         Matrix.zeros(spec.formats.up, width, hidden),
         Matrix.zeros(spec.formats.down, hidden, width),
-        *biases,
+        biases[0] if spec.gated else None,
+        *biases[1:],
     )
 
 

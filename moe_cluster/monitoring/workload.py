@@ -6,8 +6,8 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
-from moe_cluster.calls import LayerInfo
-from moe_cluster.formats import STORAGE
+from moe_cluster.calls import LayerInfo, row_layout
+from moe_cluster.spec import Source
 
 _LEAST_TOKENS = 4096  # over all requests, so that the routes are a fair sample of their distribution
 
@@ -23,18 +23,19 @@ def make_requests(layers: Sequence[LayerInfo], tokens: int, skew: float | None, 
     """For each layer in turn. Without `skew` the model routes; with it, each layer has favourites of its own."""
     rng = np.random.default_rng(seed)
     turns = math.ceil(_LEAST_TOKENS / tokens / len(layers))
-    kinds = dict.fromkeys((info.hidden, info.dtype) for info in layers)
+    sources: list[Source] = ["router" if skew is None and not info.routing.by_client else "topk" for info in layers]
+    kinds = [row_layout(info, source)[0] for info, source in zip(layers, sources, strict=True)]
     rows = {
-        (hidden, dtype): rng.standard_normal((turns, tokens, hidden), np.float32).astype(STORAGE[dtype])
-        for hidden, dtype in kinds
+        (hidden, dtype): rng.standard_normal((turns, tokens, hidden), np.float32).astype(dtype)
+        for hidden, dtype in dict.fromkeys(kinds)
     }
     favourites = [rng.permutation(info.num_experts).astype(np.int32) for info in layers]
     requests = []
     for turn in range(turns):
-        for info, experts in zip(layers, favourites, strict=True):
-            request: ForwardKeywords = {"layer": info.layer, "x": rows[info.hidden, info.dtype][turn]}
-            if skew is not None:
-                ids = experts[_zipf_ranks(rng, tokens, info, skew)]
+        for info, source, kind, experts in zip(layers, sources, kinds, favourites, strict=True):
+            request: ForwardKeywords = {"layer": info.layer, "x": rows[kind][turn]}
+            if source == "topk":
+                ids = experts[_zipf_ranks(rng, tokens, info, skew or 0)]
                 request |= {"topk_ids": ids, "topk_weights": np.full(ids.shape, 1 / ids.shape[1], np.float32)}
             requests.append(request)
     return requests

@@ -50,11 +50,11 @@ class Estimate:
 
 def estimate(deployment: Deployment, path: Path, tokens: int) -> Estimate:
     spec, mesh, chip = deployment.spec, deployment.mesh, deployment.slice.chip
-    seen, share = tokens / mesh.data, spec.routing.top_k / spec.num_experts
+    seen, share = tokens / mesh.data, spec.routing.top_k / spec.router_outputs
     held = math.ceil(spec.num_experts / expert_shards(path.backend, mesh))
-    widths = seen * share * held * spec.experts.width / width_shards(path.backend, mesh)
+    areas = seen * share * held * spec.expert_hidden * spec.experts.width / width_shards(path.backend, mesh)
     if spec.shared:
-        widths += tokens * spec.shared.width / mesh.devices
+        areas += tokens * spec.hidden * spec.shared.width / mesh.devices
     # An expert that no token chose is not read, but some device always has one to read.
     used = max(1 - (1 - share) ** seen, 1 / held)
     sent = sent_bytes(spec, *path, mesh, tokens)
@@ -62,7 +62,7 @@ def estimate(deployment: Deployment, path: Path, tokens: int) -> Estimate:
     group = _group_shape(deployment.slice, mesh.data)
     hops = sum(size // 2 if wraps else size - 1 for size, wraps in group)
     return Estimate(
-        compute=6 * spec.hidden * widths / (chip.flops / chip.devices),
+        compute=2 * (3 if spec.experts.gated else 2) * areas / (chip.flops / chip.devices),
         hbm=(used * weight_bytes(spec, path.backend, mesh, LANES) + 2 * sent) / (chip.hbm_bandwidth / chip.devices),
         links=link_seconds(sent, path.exchange, deployment.slice, mesh.data),
         latency=collectives * (_LAUNCH_SECONDS + hops * _HOP_SECONDS),

@@ -11,6 +11,7 @@ from moe_cluster.errors import ConfigError
 from moe_cluster.formats import round_up
 from moe_cluster.planning.slots import slots_per_device
 from moe_cluster.spec import Backend, Exchange, ExpertSpec, LayerSpec, MeshShape, require_one_of
+from moe_cluster.weights import router_arrays
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,19 +55,19 @@ def width_shards(backend: Backend, mesh: MeshShape) -> int:
 
 def shard_width(spec: ExpertSpec, shards: int) -> int:
     """The width that each shard holds. Splits fall on the down projection's scale blocks, so the last may be short."""
-    return round_up(math.ceil(spec.width / shards), spec.formats.down.block or 1)
+    return round_up(math.ceil(spec.width / shards), spec.formats.down.block or spec.formats.down.per_item)
 
 
 def weight_bytes(spec: LayerSpec, backend: Backend, mesh: MeshShape, multiple: int = 1, spare_slots: int = 0) -> int:
     """One layer's bytes on one device, if its kernel pads each side of a matrix to `multiple`: 128 on TPU."""
     slots = slots_per_device(spec.num_experts, expert_shards(backend, mesh), spare_slots)
-    total = slots * _expert_bytes(spec.experts, spec.hidden, width_shards(backend, mesh), multiple)
+    total = slots * _expert_bytes(spec.experts, spec.expert_hidden, width_shards(backend, mesh), multiple)
     if spec.shared:
         total += _expert_bytes(spec.shared, spec.hidden, mesh.expert * mesh.model, multiple)
-    return total + 4 * spec.num_experts * spec.hidden
+    return total + sum(math.prod(shape) * dtype.itemsize for shape, dtype in router_arrays(spec).values())
 
 
 def _expert_bytes(spec: ExpertSpec, hidden: int, shards: int, multiple: int) -> int:
     hidden, width, formats = round_up(hidden, multiple), round_up(shard_width(spec, shards), multiple), spec.formats
-    matrices = formats.gate.nbytes(width, hidden) + formats.up.nbytes(width, hidden)
-    return matrices + formats.down.nbytes(hidden, width) + spec.bias * 4 * (2 * width + hidden)
+    matrices = spec.gated * formats.gate.nbytes(width, hidden) + formats.up.nbytes(width, hidden)
+    return matrices + formats.down.nbytes(hidden, width) + spec.bias * 4 * ((1 + spec.gated) * width + hidden)

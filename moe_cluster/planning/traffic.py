@@ -32,7 +32,8 @@ def sent_bytes(spec: LayerSpec, backend: str, exchange: str, mesh: MeshShape, to
     _, exchange = choose_path(backend, exchange, mesh)
     own = round_up(tokens, token_multiple(spec.routing.top_k, mesh)) // mesh.token_shards
     itemsize = 4 if spec.dtype == "float32" else 2
-    row, tiled_row, route = itemsize * spec.hidden, itemsize * padded_hidden(spec.hidden), 8 * spec.routing.top_k
+    hidden = spec.expert_hidden
+    row, tiled_row, route = itemsize * hidden, itemsize * padded_hidden(hidden), 8 * spec.routing.top_k
 
     def all_reduce(devices: int) -> float:
         return 2 * (devices - 1) / devices * row

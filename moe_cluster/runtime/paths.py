@@ -1,5 +1,6 @@
 """Which paths could serve a bucket, in the cost model's order."""
 
+from moe_cluster.kernels.xla import XlaKernel
 from moe_cluster.layer import Plan
 from moe_cluster.planning.chips import slice_of
 from moe_cluster.planning.cost import Deployment, Path, candidate_paths, estimate
@@ -11,7 +12,7 @@ def rank_paths(plan: Plan, choices: Choices, bucket: int) -> dict[Path, float]:
     if choices.deterministic:
         return {Path(plan.backend, plan.exchange): 1.0}
     on_tpu, devices = plan.platform == "tpu", list(plan.mesh.devices.flat)
-    may_fuse = on_tpu and choices.kernel != "xla" and not choices.fp8_dispatch
+    may_fuse = on_tpu and not isinstance(plan.kernel, XlaKernel) and not choices.fp8_dispatch
     paths = candidate_paths(choices.backend, choices.exchange, plan.shape, may_fuse)
     slice = slice_of(devices[0].device_kind, [tuple(device.coords) for device in devices]) if on_tpu else None
     if slice is None:

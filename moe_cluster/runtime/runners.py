@@ -98,7 +98,7 @@ def whole_step(weights: LayerWeights[jax.Array], plan: Plan) -> WholeStep | None
     """None unless the layer is on one CPU device. A deterministic plan also gets none: it must compute in one way."""
     if not isinstance(plan.kernel, NativeKernel) or plan.mesh.size > 1 or plan.deterministic:
         return None
-    return WholeStep(plan.spec, plan.kernel, jax.block_until_ready(weights))
+    return WholeStep(plan.spec, plan.kernel, jax.block_until_ready(weights)) if WholeStep.covers(plan.spec) else None
 
 
 def _pad(rows: np.ndarray, size: int) -> np.ndarray:

@@ -27,7 +27,7 @@ _STEP = struct.Struct("<QiIIII4x")  # number, layer, source, bucket, version, to
 _DONE = struct.Struct("<QQQQdQQ")  # number, slots, and the host's `Vitals`
 _IDLE_SECONDS = 5.0
 
-RowLayouts = Mapping[Source, Sequence[tuple[int, np.dtype]]]
+RowLayouts = Callable[[int, Source], Sequence[tuple[int, np.dtype]]]  # It takes a layer and a source.
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class HostEnd:
         shards: dict[int, list[np.ndarray]] = {shard: [] for shard in role.needs}
         for shard, arrays in shards.items():
             rows = shard_rows(tokens, step.bucket // role.shards, shard)
-            for width, dtype in self._layouts[step.source]:
+            for width, dtype in self._layouts(layer, step.source):
                 arrays.append(np.ndarray((rows.stop - rows.start, width), dtype, message, offset))
                 offset += arrays[-1].nbytes
         return step, tokens, shards

@@ -97,7 +97,7 @@ class DescribeReply(_message.Message):
     def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
 
 class LayerInfo(_message.Message):
-    __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint", "weights_digest", "checkpoint_digest")
+    __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint", "weights_digest", "checkpoint_digest", "latent")
     LAYER_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     NUM_EXPERTS_FIELD_NUMBER: _ClassVar[int]
@@ -111,6 +111,7 @@ class LayerInfo(_message.Message):
     ROUTER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    LATENT_FIELD_NUMBER: _ClassVar[int]
     layer: int
     hidden: int
     num_experts: int
@@ -124,10 +125,11 @@ class LayerInfo(_message.Message):
     router_fingerprint: str
     weights_digest: str
     checkpoint_digest: str
-    def __init__(self, layer: _Optional[int] = ..., hidden: _Optional[int] = ..., num_experts: _Optional[int] = ..., width: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., activation: _Optional[str] = ..., gates_on: _Optional[str] = ..., shared_width: _Optional[int] = ..., dtype: _Optional[str] = ..., weight_format: _Optional[str] = ..., router_fingerprint: _Optional[str] = ..., weights_digest: _Optional[str] = ..., checkpoint_digest: _Optional[str] = ...) -> None: ...
+    latent: int
+    def __init__(self, layer: _Optional[int] = ..., hidden: _Optional[int] = ..., num_experts: _Optional[int] = ..., width: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., activation: _Optional[str] = ..., gates_on: _Optional[str] = ..., shared_width: _Optional[int] = ..., dtype: _Optional[str] = ..., weight_format: _Optional[str] = ..., router_fingerprint: _Optional[str] = ..., weights_digest: _Optional[str] = ..., checkpoint_digest: _Optional[str] = ..., latent: _Optional[int] = ...) -> None: ...
 
 class Routing(_message.Message):
-    __slots__ = ("top_k", "score", "select_first", "renormalize", "scale", "router_bias", "selection_bias", "groups", "top_groups", "group_score")
+    __slots__ = ("top_k", "score", "select_first", "renormalize", "scale", "router_bias", "selection_bias", "groups", "top_groups", "group_score", "logit_cap", "jitter", "zero_experts", "by_client")
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     SCORE_FIELD_NUMBER: _ClassVar[int]
     SELECT_FIRST_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +140,10 @@ class Routing(_message.Message):
     GROUPS_FIELD_NUMBER: _ClassVar[int]
     TOP_GROUPS_FIELD_NUMBER: _ClassVar[int]
     GROUP_SCORE_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_CAP_FIELD_NUMBER: _ClassVar[int]
+    JITTER_FIELD_NUMBER: _ClassVar[int]
+    ZERO_EXPERTS_FIELD_NUMBER: _ClassVar[int]
+    BY_CLIENT_FIELD_NUMBER: _ClassVar[int]
     top_k: int
     score: str
     select_first: bool
@@ -148,7 +154,11 @@ class Routing(_message.Message):
     groups: int
     top_groups: int
     group_score: str
-    def __init__(self, top_k: _Optional[int] = ..., score: _Optional[str] = ..., select_first: _Optional[bool] = ..., renormalize: _Optional[bool] = ..., scale: _Optional[float] = ..., router_bias: _Optional[bool] = ..., selection_bias: _Optional[bool] = ..., groups: _Optional[int] = ..., top_groups: _Optional[int] = ..., group_score: _Optional[str] = ...) -> None: ...
+    logit_cap: float
+    jitter: float
+    zero_experts: int
+    by_client: str
+    def __init__(self, top_k: _Optional[int] = ..., score: _Optional[str] = ..., select_first: _Optional[bool] = ..., renormalize: _Optional[bool] = ..., scale: _Optional[float] = ..., router_bias: _Optional[bool] = ..., selection_bias: _Optional[bool] = ..., groups: _Optional[int] = ..., top_groups: _Optional[int] = ..., group_score: _Optional[str] = ..., logit_cap: _Optional[float] = ..., jitter: _Optional[float] = ..., zero_experts: _Optional[int] = ..., by_client: _Optional[str] = ...) -> None: ...
 
 class Limits(_message.Message):
     __slots__ = ("max_message_bytes", "max_request_tokens", "max_queued_bytes", "max_client_requests", "max_client_streams")

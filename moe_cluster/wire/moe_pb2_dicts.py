@@ -53,6 +53,7 @@ class LayerInfoDict(TypedDict):
     router_fingerprint: str
     weights_digest: str
     checkpoint_digest: str
+    latent: int
 
 class RoutingDict(TypedDict):
     top_k: int
@@ -65,6 +66,10 @@ class RoutingDict(TypedDict):
     groups: int
     top_groups: int
     group_score: str
+    logit_cap: float
+    jitter: float
+    zero_experts: int
+    by_client: str
 
 class LimitsDict(TypedDict):
     max_message_bytes: int

@@ -25,7 +25,12 @@ MAIN = [
     "gpt_oss",
     "llama4_text",
 ]
-IN_TRANSFORMERS = sorted(set(BUILT_IN) - {"kimi_k2", "llama4"})  # those two have tests of their own
+# The others are in tests/integrations/test_census.py.
+IN_TRANSFORMERS = [
+    *MAIN,
+    *("granitemoeshared", "granitemoehybrid", "minimax", "minimax_m2", "mellum", "flex_olmo", "qwen3_next"),
+    *("qwen3_5_moe_text", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "dots1", "solar_open"),
+]
 X = np.random.default_rng(0).normal(size=(13, 64)).astype(np.float32)
 
 
@@ -50,15 +55,16 @@ def test_on_a_mixed_mesh(model_type, tmp_path):
     check(tmp_path, write_tiny(model_type, tmp_path), "attn_dp=2,expert=2,model=2")
 
 
-@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
+@pytest.mark.parametrize("model_type", sorted(set(BUILT_IN) & set(transformers.CONFIG_MAPPING) - {"llama4", "step3p7"}))
 def test_a_key_that_is_left_out_means_what_it_means_to_transformers(model_type):
-    sizes = {"num_experts": 16, "num_experts_per_tok": 2}
-    whole = transformers.AutoConfig.for_model(model_type).to_dict() | sizes | {"num_local_experts": 16}
+    sizes = {"num_local_experts": 256, "moe_intermediate_size": 32}
+    whole = Config.of(transformers.AutoConfig.for_model(model_type).to_dict(), "").values
+    whole = {**whole, **sizes, "num_experts_per_tok": Config(whole).get("num_experts_per_tok", 2)}
     optional = ("norm_topk_prob", "routed_scaling_factor", "n_group", "topk_group", "n_shared_experts", "hidden_act")
     optional += ("first_k_dense_replace", "mlp_layer_types", "moe_layers", "decoder_sparse_step", "swiglu_limit")
     known = BUILT_IN[model_type]
     full, short = (
-        Config(values, defaults=known.defaults)
+        Config(values, defaults=known.defaults).of_layer(3)
         for values in (whole, {k: v for k, v in whole.items() if k not in optional})
     )
     assert known.spec(short, "float32") == known.spec(full, "float32")

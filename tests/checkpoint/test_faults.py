@@ -60,7 +60,10 @@ def test_a_missing_file(single, file):
         (lambda w: {WEIGHT: w.char(), f"{WEIGHT}_scale": w[:3, :5]}, r"_scale has shape \[3, 5\]"),
         (lambda w: {WEIGHT: w.char(), f"{WEIGHT}_scale": w[:, :1], f"{WEIGHT}_zero_point": w[:, :1]}, "zero_point"),
         (lambda w: {WEIGHT: w.to(torch.float8_e5m2)}, "F8_E5M2"),
-        (lambda w: {WEIGHT: w[:, :32].byte(), f"{WEIGHT}_scale": w[:, :4].to(torch.float8_e4m3fn)}, "NVFP4"),
+        (
+            lambda w: {WEIGHT: w[:, :32].byte(), f"{WEIGHT}_scale": w[:, :4].to(torch.float8_e4m3fn)},
+            "NVFP4 but has no second",
+        ),
     ],
 )
 def test_a_wrong_tensor(single, replace, cause):
@@ -68,25 +71,86 @@ def test_a_wrong_tensor(single, replace, cause):
     refused(single, "model.safetensors", cause)
 
 
-INT4 = {"format": "pack-quantized", "config_groups": {"g": {"weights": {"type": "int", "num_bits": 4}}}}
+INT3 = {"format": "pack-quantized", "config_groups": {"g": {"weights": {"type": "int", "num_bits": 3}}}}
+
+
+ROTATION = {"config_groups": {"r": {"type": "hadamard", "apply": [{"targets": ["Linear"], "location": "input"}]}}}
 
 
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"quantization_config": {"quant_method": "awq"}}, "quantisation is awq"),
-        ({"quantization_config": {"quant_method": "compressed-tensors", **INT4}}, r"pack-quantized \(int4\)"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantisation is hqq"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", **INT3}}, r"pack-quantized \(int3\)"),
         ({"quantization_config": {"quant_method": "quark"}}, "quark with settings"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"num_experts_per_tok": "3"}, 'num_experts_per_tok is "3"'),
         ({"num_experts_per_tok": 9}, "top_k is 9"),
-        ({"hidden_act": "relu2"}, "relu2"),
+        ({"hidden_act": "mish"}, "mish"),
+        ({"quantization_config": {"quant_method": "fp8", "shuffle": True}}, "the key shuffle"),
+        ({"quantization_config": {"quant_method": "compressed-tensors", "transform_config": ROTATION}}, "rotates"),
+        ({"swiglu_limit": 7.0}, "swiglu_limit is 7.0, which qwen3_moe does not have"),
+        ({"scoring_func": "sigmoid"}, "scoring_func"),
+        ({"score_function": "sigmoid"}, "score_function"),
+        ({"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
+        ({"routed_scaling_factor": float("nan")}, "routed_scaling_factor is NaN"),
+        ({"n_group": 4, "topk_group": 2}, "n_group"),
+        ({"moe_latent_size": 16}, "moe_latent_size"),
+        ({"moe_top_k": 1}, "num_experts_per_tok is 3 but moe_top_k is 1"),
+        ({"per_layer_config": {"2": {"swiglu_limit": 1}}}, "swiglu_limit"),
+        ({"model_type": "deepseek_v3", "first_k_dense_replace": 0, "routed_scaling_factor": float("inf")}, "Infinity"),
+        ({"model_type": "doge"}, "doge is not served, because"),
         ({"mlp_only_layers": [0, 1, 2]}, "no MoE layer"),
     ],
 )
 def test_a_config_that_cannot_be_served(single, changes, cause):
     edit_config(single, **changes)
     refused(single, "config.json", cause)
+
+
+def test_keys_that_describe_the_layer_as_it_is_are_accepted(single):
+    before = open_model(single).specs
+    edit_config(single, scoring_func="softmax", routed_scaling_factor=1.0, n_group=1, swiglu_limit=0, mlp_bias=False)
+    assert open_model(single).specs == before
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "experts.5.up_proj.weight_scale_inv",
+        "experts.5.up_proj.bias",
+        "experts.5.up_proj.pre_quant_scale",
+        "experts.5.up_proj.rotation.weight",
+        "experts.8.up_proj.weight",
+        "gate.bias",
+        "gate.e_score_correction_bias",
+        "shared_experts.up_proj.weight",
+        "post_norm.weight",
+    ],
+)
+def test_a_tensor_that_has_no_use(single, name):
+    name = f"model.layers.2.mlp.{name}"
+    edit_tensors(single, lambda own, tensor: {own: tensor, name: tensor} if own == WEIGHT else None)
+    refused(single, "model.safetensors", f"{name} is in an MoE block")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("name", "value"), [(WEIGHT, torch.nan), ("model.layers.2.mlp.gate.weight", -torch.inf)])
+def test_a_weight_that_is_not_finite(single, name, value, dtype):
+    def edit(own, tensor):
+        tensor = tensor.to(dtype)
+        if own == name:
+            tensor[-1, -1] = value
+        return {own: tensor}
+
+    edit_tensors(single, edit)
+    with pytest.raises(moe_cluster.CheckpointError, match=f"{name} holds a NaN or an infinity"):
+        moe_cluster.load(single, mesh="data=1")
+
+
+def test_two_models_in_one_checkpoint_are_both_named(single):
+    edit_tensors(single, lambda name, tensor: {name: tensor, f"language_model.{name}": tensor})
+    refused(single, "model.safetensors", r"both model\.layers.* and language_model\.model\.layers")
 
 
 def test_a_dense_layer_cannot_be_asked_for(single):

@@ -13,7 +13,8 @@ import pytest
 
 import moe_cluster
 from moe_cluster.checkpoint import ModelOptions, open_model
-from tests.checkpoints import edit_config, edit_tensors, write_tiny
+from tests.checkpoints import block_output, edit_config, edit_tensors, moe_blocks, tiny_model, write_tiny
+from tests.reference import row_error
 
 COMMIT = "1" * 40
 
@@ -48,6 +49,28 @@ def test_a_prefix_and_a_nested_text_config(single, expected, prefix):
     text = json.loads((single / "config.json").read_text())
     (single / "config.json").write_text(json.dumps({"model_type": "wrapper", "hidden_size": 7, "text_config": text}))
     assert contents(single) == expected
+
+
+def test_an_unusual_prefix_is_served_with_a_warning(single, expected, caplog):
+    edit_tensors(single, lambda name, tensor: {f"_orig_mod.{name}": tensor})
+    assert contents(single) == expected
+    assert "unusual prefix _orig_mod.model." in caplog.text
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_layers_with_other_counts_and_widths(tmp_path, declared, caplog):
+    sizes = {"num_local_experts": 6, "moe_intermediate_size": 48}
+    whole, pruned = write_tiny("qwen3_moe", tmp_path), tiny_model("qwen3_moe", num_experts=6, **sizes)
+    whole.model.layers[2].mlp = pruned.model.layers[2].mlp
+    whole.save_pretrained(tmp_path)
+    edit_config(tmp_path, per_layer_config={"2": sizes} if declared else None)
+    x = np.random.default_rng(0).normal(size=(5, 64)).astype(np.float32)
+
+    with moe_cluster.load(tmp_path, mesh="attn_dp=4") as experts:
+        assert [(info.num_experts, info.width) for info in experts.describe().layers] == [(8, 32), (6, 48)]
+        for layer, block in moe_blocks(whole).items():
+            assert row_error(experts.forward(layer, x), block_output(block, x)) < 1e-4
+    assert ("has 6 experts of width 48, but the config says 8 of 32" in caplog.text) != declared
 
 
 def test_the_spellings_of_transformers_4(single, expected):

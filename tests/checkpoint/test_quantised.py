@@ -199,7 +199,8 @@ def test_sixteen_bit_weights_stay_so(tmp_path, stored, dtype):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "share", "error"), [("fp8", 0.53, 0.08), ("int8", 0.53, 0.03), ("mxfp4", 0.28, 0.3)]
+    ("quantize", "share", "error"),
+    [("fp8", 0.53, 0.08), ("int8", 0.53, 0.03), ("mxfp4", 0.28, 0.3), ("int4", 0.31, 0.2), ("nvfp4", 0.3, 0.25)],
 )
 def test_quantising_at_load_shrinks_the_weights_and_is_the_same_on_any_mesh(tmp_path, quantize, share, error):
     model = write_tiny("olmoe", tmp_path, hidden_size=512, intermediate_size=384, num_hidden_layers=1)

@@ -23,7 +23,7 @@ def rows(tokens):
 
 
 def echoing(role=ALONE, before_answer=tuple):
-    end = HostEnd("127.0.0.1", KEY, role, LAYOUTS)
+    end = HostEnd("127.0.0.1", KEY, role, lambda _, source: LAYOUTS[source])
 
     def serve():
         with suppress(ConnectionError):

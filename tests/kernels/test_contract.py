@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import STORAGE, Matrix, WeightFormat
+from moe_cluster.formats import NVFP4, STORAGE, Matrix, WeightFormat
 from moe_cluster.kernels.contract import Routes
 from moe_cluster.kernels.cpu import native
 from moe_cluster.kernels.select import select_kernel
 from moe_cluster.spec import Activation, ExpertSpec, Formats
 from tests import reference
-from tests.layers import DTYPES, FORMATS, random_expert
+from tests.layers import DTYPES, FORMATS, GROUPED_FORMATS, random_expert
 
 PLATFORM = jax.default_backend()
 NATIVE = ["cpu:avx512_bf16", "cpu:avx512_emulated", "cpu:avx2", "cpu:portable"] if PLATFORM == "cpu" else []
@@ -58,6 +58,36 @@ def test_every_weight_format_at_every_group_size(kernel, format, dtype):
     check(kernel, x, routes._replace(slots=slots), experts, spec)
 
 
+@pytest.mark.parametrize(("format", "dtype"), [*zip(GROUPED_FORMATS, [*DTYPES] * 3, strict=True)], ids=str)
+def test_formats_with_zero_points_or_narrow_scales(kernel, format, dtype):
+    test_every_weight_format_at_every_group_size(kernel, format, dtype)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("format", "dtype"), [*zip(GROUPED_FORMATS, [*DTYPES][::-1] * 3, strict=True)], ids=str)
+def test_those_formats_in_the_other_dtype(kernel, format, dtype):
+    test_every_weight_format_at_every_group_size(kernel, format, dtype)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("kernel", ["xla", *NATIVE], indirect=True)
+def test_inputs_in_an_order_of_each_projections_own(kernel, dtype):
+    plain = WeightFormat("int4", 32, "float16", zero_point=True)
+    reordered = replace(plain, reordered=True)
+    spec = ExpertSpec(64, formats=Formats(reordered, reordered, plain))
+    check(kernel, *random_case(spec, rows=20, hidden=96, dtype=dtype), spec)
+
+
+def test_an_expert_without_a_gate(kernel):
+    spec = ExpertSpec(80, Activation("relu2"), bias=True, formats=Formats.all(NVFP4), gated=False)
+    check(kernel, *random_case(spec, rows=9, hidden=48, dtype="bfloat16"), spec)
+
+
+@pytest.mark.parametrize("name", ["clamp_silu", "silu_clamp", "softcap"])
+def test_activations_with_limits(kernel, name):
+    test_every_activation(kernel, name, "output")
+
+
 @pytest.mark.parametrize("gates_on", ["input", "output"])
 @pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh", "swigluoai"])
 def test_every_activation(kernel, name, gates_on):
@@ -83,13 +113,14 @@ def test_projections_in_different_formats(kernel):
     check(kernel, *random_case(spec, rows=12, hidden=64, dtype="bfloat16"), spec)
 
 
-@pytest.mark.parametrize("format", FORMATS[-3:], ids=str)
+@pytest.mark.parametrize("format", [*FORMATS[-3:], *GROUPED_FORMATS[:2]], ids=str)
 def test_every_finite_code_decodes_exactly(kernel, format):
     """The down projection of one unit activation is a column of its weights."""
     codes = np.arange(256, dtype=np.uint8).view(STORAGE[format.element])
     values = np.zeros((256, 32 // format.per_item), codes.dtype)
     values[:, 0] = np.where(np.isnan(codes.astype(np.float32)), codes[0], codes)
-    down = Matrix(format, values, np.full((256, 1), 125 if format.element == "mxfp4" else 0.25, format.scale_dtype))
+    scales = np.full((256, format.blocks(32)), 125 if format.element == "mxfp4" else 1.875, format.scale_dtype)
+    down = Matrix(format, values, scales, factors=np.full((256, 1), 0.5, np.float32) if format == NVFP4 else None)
     spec = ExpertSpec(32, bias=True, formats=Formats(down=format))
     zeros, unit = Matrix.zeros(WeightFormat(), 32, 256), np.eye(32, dtype=np.float32)[0]
     expert = random_expert(np.random.default_rng(0), 256, spec)

@@ -9,18 +9,19 @@ import numpy as np
 import pytest
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import MXFP4, WeightFormat
+from moe_cluster.formats import MXFP4, NVFP4, WeightFormat
 from moe_cluster.kernels.select import select_kernel
 from moe_cluster.layer import Choices, Plan, moe
 from moe_cluster.layer.weights import abstract_weights
 from moe_cluster.spec import Activation, ExpertSpec, Formats
 from tests.kernels import test_contract as contract
-from tests.layers import layer_spec, plan_on, random_expert
+from tests.layers import GROUPED_FORMATS, layer_spec, plan_on, random_expert
 
 QUANTISED = Formats(WeightFormat("fp8", 128), WeightFormat("int8"), MXFP4)
 EXPERTS = {
     "bfloat16": ExpertSpec(192),
     "quantised": ExpertSpec(192, Activation("swigluoai", alpha=1.5, limit=1.25), bias=True, formats=QUANTISED),
+    "grouped": ExpertSpec(192, Activation("softcap"), formats=Formats(NVFP4, *GROUPED_FORMATS[2:5:2])),
     "gelu": ExpertSpec(192, Activation("gelu"), gates_on="input", formats=Formats.all(WeightFormat("float16"))),
 }
 
@@ -30,7 +31,7 @@ def kernel():
     return select_kernel("triton", jax.default_backend(), threads=1)
 
 
-@pytest.mark.parametrize(("experts", "dtype"), [("quantised", "bfloat16"), ("gelu", "float32")])
+@pytest.mark.parametrize(("experts", "dtype"), [("quantised", "bfloat16"), ("grouped", "float32"), ("gelu", "float32")])
 def test_slots_that_need_several_tiles(kernel, experts, dtype):
     x, routes, weights = contract.random_case(EXPERTS[experts], rows=100, hidden=160, dtype=dtype, slots=3)
     routes.slots[routes.slots == 1] = 2  # and one that needs none

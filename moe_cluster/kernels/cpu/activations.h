@@ -21,6 +21,12 @@ MOE_INLINE Floats exponential(Floats x) {
 
 MOE_INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
+// Near zero the series keeps the precision that the difference would lose.
+MOE_INLINE Floats tanh(Floats x) {
+  const Floats s = x * x, series = x * (1 + s * (-1.f / 3 + s * (2.f / 15 + s * (-17.f / 315 + s * (62.f / 2835)))));
+  return select(s < 0.09f, series, 2 * sigmoid(2 * x) - 1);
+}
+
 // Abramowitz and Stegun 7.1.26, good to 1.5e-7.
 MOE_INLINE Floats normal_cdf(Floats x) {
   const Floats z = select(x < 0, -x, x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
@@ -28,6 +34,8 @@ MOE_INLINE Floats normal_cdf(Floats x) {
   const Floats tail = 0.5f * series * exponential(-z * z);
   return select(x < 0, tail, 1 - tail);
 }
+
+MOE_INLINE Floats within(Floats value, float limit) { return at_most(at_least(value, -limit), limit); }
 
 MOE_INLINE Floats activate(const Job& job, Floats gate, Floats up) {
   switch (job.activation) {
@@ -37,7 +45,17 @@ MOE_INLINE Floats activate(const Job& job, Floats gate, Floats up) {
       return gate * sigmoid(1.59576912f * (gate + 0.044715f * gate * gate * gate)) * up;
     case Activation::kSwigluOai:
       gate = at_most(gate, job.limit);
-      return (at_most(at_least(up, -job.limit), job.limit) + 1) * gate * sigmoid(job.alpha * gate);
+      return (within(up, job.limit) + 1) * gate * sigmoid(job.alpha * gate);
+    case Activation::kRelu2:
+      gate = at_least(gate, 0);
+      return gate * gate * up;
+    case Activation::kClampSilu:
+      gate = at_most(gate, job.limit);
+      return gate * sigmoid(gate) * within(up, job.limit);
+    case Activation::kSiluClamp:
+      return at_most(gate * sigmoid(gate), job.limit) * within(up, job.limit);
+    case Activation::kSoftcap:
+      return job.alpha * tanh(gate / job.alpha) * sigmoid(gate) * job.limit * tanh(up / job.limit);
     default:
       return gate * sigmoid(gate) * up;
   }

@@ -50,15 +50,18 @@ Work sort_pairs(const int32_t* slots, const float* gates, int rows, int top_k, i
 // Kept from call to call: fresh pages would cost more than a small step.
 void attach_scratch(Job& job, int64_t pairs) {
   thread_local std::vector<float> memory;
-  job.input_stride = job.gate.inputs + kRowSkew;
+  job.input_stride = job.up.inputs + kRowSkew;
   job.activation_stride = job.down.inputs + kRowSkew;
   const int64_t inputs = job.rows * job.input_stride;
   const int64_t activations = std::min<int64_t>(pairs, kWavePairs) * job.activation_stride;
-  const size_t size = inputs + activations + int64_t{job.rows} * job.down.panels * kPanel + kRowSkew;
+  const int64_t sums = int64_t{job.rows} * job.down.panels * kPanel;
+  const int64_t reordered = job.gate.order || job.up.order ? 2 * std::min<int64_t>(pairs, kWavePairs) * job.input_stride : 0;
+  const size_t size = inputs + activations + sums + reordered + kRowSkew;
   if (memory.size() < size) memory = std::vector<float>(size);
   job.inputs = reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory.data()) + 63) & ~uintptr_t{63});
   job.activations = job.inputs + inputs;
   job.sums = job.activations + activations;
+  job.reordered = job.sums + sums;
 }
 
 void run(const Job& job, Work& work, const Stages& stages, const Team& team) {
@@ -76,8 +79,9 @@ void run(const Job& job, Work& work, const Stages& stages, const Team& team) {
       wave[count].first = pairs;
       pairs += wave[count].count;
     }
+    if (job.gate.order || job.up.order) team.parallel_for(count, [&](int group) { stages.reorder(job, wave[group]); });
     // Enough tasks to even the threads out, and no more: a task's first panel arrives without prefetch.
-    const int panels = job.gate.panels, parts = std::min(panels, (6 * team.threads + count - 1) / count);
+    const int panels = job.up.panels, parts = std::min(panels, (6 * team.threads + count - 1) / count);
     team.parallel_for(count * parts, [&](int task) {
       const int part = task % parts;
       stages.gate_and_up(job, wave[task / parts], panels * part / parts, panels * (part + 1) / parts);
@@ -108,7 +112,7 @@ void compute(Job job, Routes routes, int num_slots, const Stages& stages, Team t
   Work work = sort_pairs(routes.slots, routes.gates, job.rows, routes.top_k, num_slots);
   if (static_cast<int>(work.rows.size()) < job.rows)
     std::memset(job.y, 0, int64_t{job.rows} * job.hidden * (job.bfloat16 ? 2 : 4));
-  if (int64_t{3} * job.gate.inputs * job.down.inputs * static_cast<int64_t>(work.pairs.size()) < kSmallWork) team.threads = 1;
+  if (int64_t{3} * job.up.inputs * job.down.inputs * static_cast<int64_t>(work.pairs.size()) < kSmallWork) team.threads = 1;
   attach_scratch(job, work.pairs.size());
   run(job, work, stages, team);
 }

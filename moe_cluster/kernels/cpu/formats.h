@@ -13,11 +13,9 @@ template <int Inputs, int BytesPerOutput>
 struct Layout {
   static constexpr int kInputs = Inputs;
   static constexpr int kVectorBytes = BytesPerOutput * kLanes, kStepBytes = BytesPerOutput * kPanel;
-  static constexpr int kScaleBytes = 4;
   static constexpr float kUnit = 1;
   static constexpr bool kPairs = false;   // multiplies bfloat16 rows, two inputs at once
   static constexpr bool kCostly = true;   // worth decoding once for many rows
-  static MOE_INLINE Floats scale(const uint8_t* scales, int index) { return load<Floats>(scales + 4 * index); }
 };
 
 struct Float32 : Layout<1, 4> {
@@ -53,17 +51,39 @@ struct Int8 : Layout<1, 1> {
 };
 
 // A word's lower half holds the even inputs, and its upper half the odd ones.
-struct Mxfp4 : Layout<8, 4> {
-  static constexpr int kScaleBytes = 1;
+struct Fp4 : Layout<8, 4> {
   static constexpr float kUnit = 0x1p-25f;  // twice the value, in the top byte
   static MOE_INLINE Floats at(const uint8_t* vector, int i) {
     const int nibble = i / 2 + i % 2 * 4;
     return to_floats(byte_on_top(twice_e2m1(load<Words>(vector) >> (nibble % 2 * 4) & 0x0f0f0f0f), nibble / 2));
   }
-  static MOE_INLINE Floats scale(const uint8_t* scales, int index) {
-    return (Floats)(((Words)load_int8(scales + index) & 0xff) << 23);
+};
+
+// In the same order.
+struct Int4 : Layout<8, 4> {
+  static constexpr float kUnit = 0x1p-28f;  // the value, in the top nibble
+  static MOE_INLINE Floats at(const uint8_t* vector, int i) {
+    const int nibble = i / 2 + i % 2 * 4;
+    return to_floats((Ints)(load<Words>(vector) << (28 - 4 * nibble) & 0xf0000000));
   }
 };
+
+constexpr int scale_bytes(Scale kind) { return kind == Scale::kFloat32 ? 4 : kind >= Scale::kE4m3 ? 1 : 2; }
+
+// One block's scales for a panel, each times `unit`.
+MOE_INLINE void decode_scales(Scale kind, const uint8_t* from, float unit, float* to) {
+#define MOE_EACH(value) \
+  MOE_UNROLL for (int at = 0; at < kPanel; at += kLanes) store(to + at, value); \
+  break
+  switch (kind) {
+    case Scale::kFloat32: MOE_EACH(load<Floats>(from + 4 * at) * unit);
+    case Scale::kFloat16: MOE_EACH(from_float16(load<Halves>(from + 2 * at)) * unit);
+    case Scale::kBfloat16: MOE_EACH(from_bfloat16(load<Halves>(from + 2 * at)) * unit);
+    case Scale::kE4m3: MOE_EACH(Fp8::at(from + at, 0) * (Fp8::kUnit * unit));
+    case Scale::kE8m0: MOE_EACH((Floats)(((Words)load_int8(from + at) & 0xff) << 23) * unit);
+  }
+#undef MOE_EACH
+}
 
 // For the instruction that multiplies bfloat16 in pairs. `pair` gives inputs 2p and 2p + 1, which bfloat16 holds exactly.
 template <class Format>
@@ -82,7 +102,13 @@ struct Pairs<Bfloat16> : Bfloat16 {
 };
 
 template <>
-struct Pairs<Mxfp4> : Mxfp4 {
+struct Pairs<Int4> : Int4 {
+  static constexpr bool kPairs = true;
+  static MOE_INLINE Words pair(const uint8_t* vector, int p) { return (Words)at(vector, 2 * p) >> 16 | (Words)at(vector, 2 * p + 1); }
+};
+
+template <>
+struct Pairs<Fp4> : Fp4 {
   static constexpr bool kPairs = true;
 #if defined(MOE_AVX512)
   static constexpr float kUnit = 1;

@@ -13,17 +13,22 @@ constexpr int kGroupRows = 192;  // rows that meet a panel together: their sums 
 constexpr int kRouterRows = 4;   // that share a pass over the router's weights
 
 // In the order of native.py's tables.
-enum class Element : int32_t { kFloat32, kFloat16, kBfloat16, kFp8, kInt8, kMxfp4 };
-enum class Activation : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai };
+enum class Element : int32_t { kFloat32, kFloat16, kBfloat16, kFp8, kInt8, kMxfp4, kInt4, kNvfp4 };
+enum class Scale : int32_t { kFloat32, kFloat16, kBfloat16, kE4m3, kE8m0 };
+enum class Activation : int32_t { kSilu, kGelu, kGeluTanh, kSwigluOai, kRelu2, kClampSilu, kSiluClamp, kSoftcap };
 
 struct Projection {
   Element element;
+  Scale scale;
   int block;              // inputs per scale; all of them for per-channel scales
   int inputs, panels;     // both padded to whole panels
   int64_t panel_bytes, panel_scale_bytes;
   const uint8_t* values;  // [slots][panels][inputs / g][kPanel][g], where g inputs fill 32 bits, or 1 (see formats.h)
   const uint8_t* scales;  // [slots][panels][blocks][kPanel], or null
   const float* bias;      // [slots][panels][kPanel], or null
+  const int8_t* zero_points;  // as the scales, or null
+  const float* factors;       // as the bias, or null
+  const int32_t* order;       // [slots][inputs]: the input that each stored column multiplies; or null
 };
 
 struct Pair {
@@ -38,7 +43,7 @@ struct Group {
 };
 
 struct Job {
-  Projection gate, up, down;
+  Projection gate, up, down;  // an expert without a gate has null for its values
   Activation activation;
   float alpha, limit;
   bool gates_on_input, bfloat16;
@@ -47,11 +52,13 @@ struct Job {
   void* y;
   // Scratch. Inputs and activations are float32, or bfloat16 where the instruction set multiplies those directly.
   float *inputs, *activations, *sums;  // [rows][input_stride], [pairs][activation_stride], [panels][rows][kPanel]
+  float* reordered;                    // [pairs][gate and up][input_stride], if either has an order
   int64_t input_stride, activation_stride;
 };
 
 struct Stages {
   void (*load_row)(const Job&, int row);
+  void (*reorder)(const Job&, const Group&);
   void (*gate_and_up)(const Job&, const Group&, int first_panel, int end_panel);
   void (*down)(const Job&, const Group* groups, int count, int panel);
   void (*store_row)(const Job&, int row);

@@ -135,12 +135,40 @@ void add_decoded_chunk(Chunk chunk, const float* const* rows, int count, float* 
   add_chunk<std::conditional_t<Format::kPairs, Pairs<Bfloat16>, Float32>>(chunk, rows, count, out);
 }
 
+// A zero point is the same for all of a chunk's inputs, so it needs only their sum.
+template <class Format>
+MOE_INLINE void subtract_zero_points(const Chunk& chunk, const int8_t* zero_points, const float* const* rows, int count, float* out) {
+  Floats offsets[kPanel / kLanes];
+  MOE_UNROLL for (int v = 0; v < kPanel / kLanes; ++v)
+    offsets[v] = to_floats(load_int8(zero_points + v * kLanes)) * load<Floats>(chunk.scales + v * kLanes) * (-1 / Format::kUnit);
+  for (int r = 0; r < count; ++r) {
+    const uint16_t* const halves = reinterpret_cast<const uint16_t*>(rows[r]);
+    Floats sums{};
+    int input = chunk.first;
+    for (; input + kLanes <= chunk.first + chunk.inputs; input += kLanes)
+      sums += Format::kPairs ? from_bfloat16(load<Halves>(halves + input)) : load<Floats>(rows[r] + input);
+    float sum = 0;
+    MOE_UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
+    for (; input < chunk.first + chunk.inputs; ++input) {
+      const uint32_t bits = Format::kPairs ? uint32_t{load<uint16_t>(halves + input)} << 16 : load<uint32_t>(rows[r] + input);
+      sum += load<float>(&bits);
+    }
+    MOE_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
+      float* total = out + r * kPanel + v * kLanes;
+      store(total, multiply_add(splat(sum), offsets[v], load<Floats>(total)));
+    }
+  }
+}
+
 struct Panel {
   const Projection& of;
   int64_t index;  // slot * panels + panel
 
   const uint8_t* values() const { return of.values + index * of.panel_bytes; }
   const uint8_t* scales() const { return of.scales + index * of.panel_scale_bytes; }
+  const int8_t* zero_points(int block) const {
+    return of.zero_points + index * (of.panel_scale_bytes / scale_bytes(of.scale)) + block * kPanel;
+  }
   Floats bias(int column) const { return of.bias ? load<Floats>(of.bias + index * kPanel + column) : Floats{}; }
 };
 
@@ -195,26 +223,28 @@ void multiply_as(Panel panel, Panel next, const float* const* rows, int count, f
     size = left_in_block < kMost ? left_in_block : kMost;
     size = inputs - first < size ? inputs - first : size;
     if (panel.of.scales) {
-      __builtin_prefetch(next.scales() + (blocks - 1) * kPanel * Format::kScaleBytes);
-      for (int column = 0; column < kPanel; column += kLanes)
-        store(scales + column, Format::scale(panel.scales(), (blocks - 1) * kPanel + column) * Format::kUnit);
+      const int at = (blocks - 1) * kPanel * scale_bytes(panel.of.scale);
+      __builtin_prefetch(next.scales() + at);
+      decode_scales(panel.of.scale, panel.scales() + at, Format::kUnit, scales);
     }
     const int64_t offset = first / Format::kInputs * Format::kStepBytes, bytes = size / Format::kInputs * Format::kStepBytes;
     const int64_t ahead = offset + (bytes > kAhead ? bytes : kAhead), past_end = ahead - panel.of.panel_bytes;
     const Chunk chunk{panel.values() + offset, past_end < 0 ? panel.values() + ahead : next.values() + past_end,
                       panel.of.scales ? scales : nullptr, first, size};
-    if constexpr (Format::kCostly) {
-      if (count > kTileRows) {
-        add_decoded_chunk<Format>(chunk, rows, count, out);
-        continue;
-      }
-    }
-    if (count == 1) {
+    if (Format::kCostly && count > kTileRows) {
+      if constexpr (Format::kCostly) add_decoded_chunk<Format>(chunk, rows, count, out);
+    } else if (count == 1) {
       add_tile<Format, 1>(chunk, rows, out);  // inlined, since a block of 32 inputs is over in a few dozen cycles
     } else {
       add_chunk<Format>(chunk, rows, count, out);
     }
+    if (panel.of.zero_points) {
+      __builtin_prefetch(next.zero_points(blocks - 1));
+      subtract_zero_points<Format>(chunk, panel.zero_points(blocks - 1), rows, count, out);
+    }
   }
+  for (int at = 0; panel.of.factors && at < count * kPanel; at += kLanes)
+    store(out + at, load<Floats>(out + at) * load<Floats>(panel.of.factors + panel.index * kPanel + at % kPanel));
 }
 
 }  // namespace

@@ -12,19 +12,21 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import Matrix, round_up
-from moe_cluster.kernels.contract import ExpertWeights, Projection, Routes
+from moe_cluster.formats import Matrix, WeightFormat
+from moe_cluster.kernels.contract import ExpertWeights, Projection, Routes, pack_expert
 from moe_cluster.spec import ExpertSpec
 from moe_cluster.weights import Expert
 
 NOT_BUILT = "the native CPU kernel was not built (install a C++ compiler, then reinstall moe-cluster)"
 
-# These three agree with job.h.
+# These four agree with job.h.
 PANEL = 64
-ELEMENTS = ("float32", "float16", "bfloat16", "fp8", "int8", "mxfp4")
-ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai")
+ELEMENTS = ("float32", "float16", "bfloat16", "fp8", "int8", "mxfp4", "int4", "nvfp4")
+SCALES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "uint8")
+ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "clamp_silu", "silu_clamp", "softcap")
 
 _TARGET = "moe_cluster_experts"
+_INTERFACE = 2  # as in custom_call.cc
 
 
 @functools.cache
@@ -33,6 +35,8 @@ def _library() -> ctypes.CDLL | None:
     if found is None or found.origin is None:
         return None
     built = ctypes.CDLL(found.origin)
+    if not hasattr(built, "MoeInterface") or built.MoeInterface() != _INTERFACE:
+        raise ConfigError(f"{found.origin} was built from other sources; run `python setup.py build_ext --inplace`")
     built.MoeInstructionSet.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(built.MoeExperts), platform="cpu")
     return built
@@ -66,26 +70,24 @@ class NativeKernel:
     def name(self) -> str:
         return f"cpu:{self.instruction_set}"
 
+    def decodes(self, format: WeightFormat) -> bool:
+        return True
+
     def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
-        width, hidden = expert.gate.shape
-        expert = expert.padded(round_up(hidden, PANEL), round_up(width, PANEL))
-        return ExpertWeights(
-            _panels(expert.gate, expert.gate_bias),
-            _panels(expert.up, expert.up_bias),
-            _panels(expert.down, expert.down_bias),
-        )
+        return pack_expert(expert, _panels, PANEL)
 
     def experts(
         self, x: Float[Array, "rows H"], routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec
     ) -> Float[Array, "rows H"]:
-        projections = (weights.gate, weights.up, weights.down)
-        buffers = [jnp.zeros(0) if a is None else a for p in projections for a in (p.values, p.scales, p.bias)]
+        absent = jnp.zeros(0)
+        projections = (weights.gate or Projection(absent), weights.up, weights.down)
+        buffers = [absent if array is None else array for p in projections for array in vars(p).values()]
         formats = (spec.formats.gate, spec.formats.up, spec.formats.down)
         return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(x.shape, x.dtype))(
             x,
             *routes,
             *buffers,
-            formats=np.array([(ELEMENTS.index(f.element), f.block or 0) for f in formats], np.int32).reshape(-1),
+            formats=np.array([(*format_codes(f), f.block or 0) for f in formats], np.int32).reshape(-1),
             activation=np.int32(ACTIVATIONS.index(spec.activation.name)),
             alpha=np.float32(spec.activation.alpha),
             limit=np.float32(spec.activation.limit),
@@ -95,18 +97,27 @@ class NativeKernel:
         )
 
 
+def format_codes(format: WeightFormat) -> tuple[int, int]:
+    """Its element and its kind of scale, as job.h numbers them."""
+    return ELEMENTS.index(format.element), SCALES.index(format.scale_dtype.name)
+
+
 def _panels(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
-    """Runs of 64 outputs, each in the order of its inputs. bfloat16 and MXFP4 move as whole 32-bit words."""
+    """Runs of 64 outputs, each in the order of its inputs. bfloat16 and 4-bit values move as whole 32-bit words."""
 
     def by_panel(array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, PANEL, array.shape[1]).transpose(0, 2, 1)
 
     values = np.ascontiguousarray(matrix.values)
-    bits = 32 if matrix.format.element in ("bfloat16", "mxfp4") else 8 * values.itemsize
+    bits = 32 if matrix.format.element == "bfloat16" or matrix.format.per_item == 2 else 8 * values.itemsize
     items = values.view(f"uint{bits}")
-    if matrix.format.element == "mxfp4":
+    if matrix.format.per_item == 2:
         items = _even_nibbles(items) | _even_nibbles(items >> 4) << 16
-    return Projection(by_panel(items), None if matrix.scales is None else by_panel(matrix.scales), bias)
+    scales = matrix.scales
+    if scales is not None and scales.itemsize < 4:  # as integers, which XLA leaves alone
+        scales = scales.view(f"uint{8 * scales.itemsize}")
+    scales, zero_points = (None if grid is None else by_panel(grid) for grid in (scales, matrix.zero_points))
+    return Projection(by_panel(items), scales, bias, zero_points, matrix.factors, matrix.order)
 
 
 def _even_nibbles(words: np.ndarray) -> np.ndarray:

@@ -14,7 +14,7 @@ MOE_INLINE bool has_pairs(const Projection& of) {
 
 // Whether the scratch holds bfloat16, for the instruction that multiplies those in pairs.
 MOE_INLINE bool in_pairs(const Job& job) {
-  return kLanes == 16 && job.bfloat16 && has_pairs(job.gate) && has_pairs(job.up) && has_pairs(job.down);
+  return kLanes == 16 && job.bfloat16 && (!job.gate.values || has_pairs(job.gate)) && has_pairs(job.up) && has_pairs(job.down);
 }
 
 template <class Format>
@@ -31,7 +31,9 @@ void multiply(const Job& job, Panel panel, Panel next, const float* const* rows,
     case Element::kBfloat16: return multiply_either_way<Bfloat16>(job, panel, next, rows, count, out);
     case Element::kFp8: return multiply_either_way<Fp8>(job, panel, next, rows, count, out);
     case Element::kInt8: return multiply_either_way<Int8>(job, panel, next, rows, count, out);
-    case Element::kMxfp4: return multiply_either_way<Mxfp4>(job, panel, next, rows, count, out);
+    case Element::kInt4: return multiply_either_way<Int4>(job, panel, next, rows, count, out);
+    case Element::kMxfp4:
+    case Element::kNvfp4: return multiply_either_way<Fp4>(job, panel, next, rows, count, out);
   }
 }
 
@@ -48,26 +50,50 @@ void load_row(const Job& job, int row) {
   } else {
     for (int i = 0; i < job.hidden; ++i) store(to + i, uint32_t{load<uint16_t>(from + 2 * i)} << 16);
   }
-  __builtin_memset(reinterpret_cast<char*>(to) + job.hidden * kept, 0, (job.gate.inputs - job.hidden) * kept);
+  __builtin_memset(reinterpret_cast<char*>(to) + job.hidden * kept, 0, (job.up.inputs - job.hidden) * kept);
   for (int panel = 0; panel < job.down.panels; ++panel) __builtin_memset(sums_at(job, panel, row), 0, 4 * kPanel);
 }
 
+// What gate (0) or up (1) multiplies for one of a group's pairs: its row, or a copy in that projection's own order.
+MOE_INLINE float* input_of(const Job& job, const Group& group, int pair, int which) {
+  if (!(which ? job.up : job.gate).order) return job.inputs + group.pairs[pair].row * job.input_stride;
+  return job.reordered + (2 * (group.first + pair) + which) * job.input_stride;
+}
+
+void reorder(const Job& job, const Group& group) {
+  for (int which = 0; which < 2; ++which) {
+    const Projection& of = which ? job.up : job.gate;
+    for (int r = 0; of.order && r < group.count; ++r) {
+      const int32_t* order = of.order + int64_t{group.slot} * of.inputs;
+      const float* from = job.inputs + group.pairs[r].row * job.input_stride;
+      float* to = input_of(job, group, r, which);
+      if (in_pairs(job)) {
+        for (int i = 0; i < of.inputs; ++i)
+          store(reinterpret_cast<uint16_t*>(to) + i, load<uint16_t>(reinterpret_cast<const uint16_t*>(from) + order[i]));
+      } else {
+        for (int i = 0; i < of.inputs; ++i) to[i] = from[order[i]];
+      }
+    }
+  }
+}
+
 void gate_and_up(const Job& job, const Group& group, int first_panel, int end_panel) {
-  const bool pairs = in_pairs(job);
-  const float* rows[kGroupRows];
+  const bool pairs = in_pairs(job), gated = job.gate.values;
+  const float *gate_rows[kGroupRows], *up_rows[kGroupRows];
   alignas(kLine) float gates[kGroupRows][kPanel], ups[kGroupRows][kPanel];
-  for (int r = 0; r < group.count; ++r) rows[r] = job.inputs + group.pairs[r].row * job.input_stride;
+  for (int r = 0; r < group.count; ++r) gate_rows[r] = input_of(job, group, r, 0), up_rows[r] = input_of(job, group, r, 1);
   for (int panel = first_panel; panel < end_panel; ++panel) {
-    const int64_t index = int64_t{group.slot} * job.gate.panels + panel;
+    const int64_t index = int64_t{group.slot} * job.up.panels + panel;
     const Panel gate{job.gate, index}, up{job.up, index};
-    multiply(job, gate, up, rows, group.count, gates[0]);
-    multiply(job, up, Panel{job.gate, index + (panel + 1 < end_panel)}, rows, group.count, ups[0]);
+    if (gated) multiply(job, gate, up, gate_rows, group.count, gates[0]);
+    multiply(job, up, Panel{gated ? job.gate : job.up, index + (panel + 1 < end_panel)}, up_rows, group.count, ups[0]);
     for (int r = 0; r < group.count; ++r) {
       const float factor = job.gates_on_input ? group.pairs[r].gate : 1;
       float* to = job.activations + (group.first + r) * job.activation_stride;
       for (int column = 0; column < kPanel; column += kLanes) {
-        const Floats value = activate(job, load<Floats>(&gates[r][column]) * factor + gate.bias(column),
-                                      load<Floats>(&ups[r][column]) * factor + up.bias(column));
+        const Floats upped = load<Floats>(&ups[r][column]) * factor + up.bias(column);
+        const Floats first = gated ? load<Floats>(&gates[r][column]) * factor + gate.bias(column) : upped;
+        const Floats value = activate(job, first, gated ? upped : splat(1));
         const int at = panel * kPanel + column;
         if (pairs) {
           store(reinterpret_cast<uint16_t*>(to) + at, to_bfloat16(value));
@@ -111,7 +137,7 @@ void store_row(const Job& job, int row) {
   }
 }
 
-constexpr Stages kStages{load_row, gate_and_up, down, store_row, project};
+constexpr Stages kStages{load_row, reorder, gate_and_up, down, store_row, project};
 
 }  // namespace
 }  // namespace moe

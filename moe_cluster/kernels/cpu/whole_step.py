@@ -23,9 +23,9 @@ def _struct(*runs: tuple[Any, str]) -> Any:
 
 # These agree with job.h and whole_step.cc.
 _Projection = _struct(
-    (c_int32, "element block inputs panels"),
+    (c_int32, "element scale block inputs panels"),
     (c_int64, "panel_bytes panel_scale_bytes"),
-    (c_void_p, "values scales bias"),
+    (c_void_p, "values scales bias zero_points factors order"),
 )
 _Stack = _struct((_Projection, "gate up down"), (c_int32, "activation gates_on_input slots"), (c_float, "alpha limit"))
 _Router = _struct(
@@ -37,9 +37,16 @@ _Layer = _struct((_Router, "router"), (_Stack, "routed shared"), (c_int32, "hidd
 
 
 class WholeStep:
+    @staticmethod
+    def covers(spec: LayerSpec) -> bool:
+        """The rarer forms of a layer are left to XLA's program, which calls the same kernel."""
+        rule = spec.routing
+        rare_routing = rule.score not in ("softmax", "sigmoid") or rule.logit_cap or rule.zero_experts or rule.by_client
+        return not (rare_routing or spec.latent or spec.output_norm or spec.shared_scale != 1)
+
     def __init__(self, spec: LayerSpec, kernel: native.NativeKernel, weights: LayerWeights[jax.Array]) -> None:
         rule, router = spec.routing, weights.router
-        self.spec, self._pairs_buffer = spec, c_int32 * len(weights.experts.gate.values)
+        self.spec, self._pairs_buffer = spec, c_int32 * len(weights.experts.up.values)
         self._weights = weights  # The addresses below are good for as long as this holds them.
         tables = router.weight, router.bias, router.selection_bias, router.shared_gate, weights.slot_of_expert
         choice = spec.num_experts, rule.top_k, rule.score == "softmax", rule.select_first, rule.renormalize
@@ -75,15 +82,15 @@ def _address(array: jax.Array | None) -> int | None:
 
 
 def _stack(weights: ExpertWeights[jax.Array], spec: ExpertSpec, hidden: int) -> Any:
-    def projection(packed: Projection[jax.Array], format: WeightFormat, inputs: int) -> Any:
+    def projection(packed: Projection[jax.Array] | None, format: WeightFormat, inputs: int) -> Any:
+        if packed is None:
+            return _Projection()
         slots, _, panels = packed.values.shape[:3]
         sizes = (0 if array is None else array.nbytes // (slots * panels) for array in (packed.values, packed.scales))
-        buffers = map(_address, (packed.values, packed.scales, packed.bias))
-        return _Projection(
-            native.ELEMENTS.index(format.element), format.block or inputs, inputs, panels, *sizes, *buffers
-        )
+        buffers = map(_address, vars(packed).values())
+        return _Projection(*native.format_codes(format), format.block or inputs, inputs, panels, *sizes, *buffers)
 
-    hidden, width = round_up(hidden, native.PANEL), weights.gate.values.shape[2] * native.PANEL
+    hidden, width = round_up(hidden, native.PANEL), weights.up.values.shape[2] * native.PANEL
     formats, activation = spec.formats, spec.activation
     return _Stack(
         projection(weights.gate, formats.gate, hidden),
@@ -91,7 +98,7 @@ def _stack(weights: ExpertWeights[jax.Array], spec: ExpertSpec, hidden: int) -> 
         projection(weights.down, formats.down, width),
         native.ACTIVATIONS.index(activation.name),
         spec.gates_on == "input",
-        len(weights.gate.values),
+        len(weights.up.values),
         activation.alpha,
         activation.limit,
     )

@@ -78,7 +78,7 @@ class Load(NamedTuple):
 def choose_config(
     axes: tuple[str, ...], load: Load, weights: ExpertWeights[Array], spec: ExpertSpec, kernel: PallasKernel
 ) -> FusedConfig:
-    limits, devices, slots = kernel.chip_limits(), lax.axis_size(axes), len(weights.gate.values)
+    limits, devices, slots = kernel.chip_limits(), lax.axis_size(axes), len(weights.up.values)
     pairs, row_bytes = load.tokens * load.top_k, load.row.size * load.row.dtype.itemsize
     slots_per_wave = -(-slots // min(max(pairs // limits.wave_rows, 1), _MOST_WAVES))
     # Where it leaves the experts enough, an inbox in VMEM spares each row a trip through HBM.

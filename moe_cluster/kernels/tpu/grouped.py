@@ -13,8 +13,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from moe_cluster.formats import round_up
-from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Routes
+from moe_cluster.formats import WeightFormat
+from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Routes, pack_expert
 from moe_cluster.kernels.tpu import matrices
 from moe_cluster.kernels.tpu.pipeline import run_experts
 from moe_cluster.kernels.tpu.rows import fold, unfold
@@ -36,14 +36,11 @@ class PallasKernel:
     def name(self) -> str:
         return "pallas (interpreted)" if self.interpreted else "pallas"
 
+    def decodes(self, format: WeightFormat) -> bool:
+        return not format.reordered  # It would need a gather across lanes, for every expert.
+
     def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
-        width, hidden = expert.gate.shape
-        expert = expert.padded(round_up(hidden, LANES), round_up(width, LANES))
-        return ExpertWeights(
-            matrices.pack(expert.gate, expert.gate_bias),
-            matrices.pack(expert.up, expert.up_bias),
-            matrices.pack(expert.down, expert.down_bias),
-        )
+        return pack_expert(expert, matrices.pack, LANES)
 
     def experts(
         self, x: Float[Array, "rows H"], routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec
@@ -51,7 +48,7 @@ class PallasKernel:
         return in_pieces(lambda x, routes: self._experts(x, routes, weights, spec), x, routes, self.limits.call_rows)
 
     def _experts(self, x: Array, routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec) -> Array:
-        num_slots, (rows, top_k) = len(weights.gate.values), routes.slots.shape
+        num_slots, (rows, top_k) = len(weights.up.values), routes.slots.shape
         # The contract does not say how many routes point elsewhere; a row has one slot here, or up to all of them.
         usual = rows * (top_k if num_slots >= 4 * top_k else 1) / num_slots
         tiles = choose_tiles(weights, x.dtype, rows, usual, self.chip_limits())

@@ -105,7 +105,7 @@ def run_experts(
         activations=pltpu.VMEM((rows, tiles.inner.columns), dtype),
         y=pltpu.VMEM((rows, tiles.outer.columns), jnp.float32),
         leaving=pltpu.VMEM((rows, *folded), dtype),
-        inner=Ring.shapes((weights.gate, weights.up), tiles.inner),
+        inner=Ring.shapes(weights.inward, tiles.inner),
         outer=Ring.shapes((weights.down,), tiles.outer),
         semaphores=Semaphores(*[pltpu.SemaphoreType.DMA] * len(Semaphores._fields)),
     )
@@ -122,7 +122,7 @@ class _Pipeline:
 
     def run(self, weights: ExpertWeights[Ref]) -> None:
         scratch, count = self.scratch, self.work.tile_count[0]
-        inner = Stream((weights.gate, weights.up), scratch.inner, self.tiles.inner, self.work, count)
+        inner = Stream(weights.inward, scratch.inner, self.tiles.inner, self.work, count)
         outer = Stream((weights.down,), scratch.outer, self.tiles.outer, self.work, count)
 
         def run_tile(index: Array, state: tuple[Cursor, Stores]) -> tuple[Cursor, Stores]:
@@ -188,15 +188,19 @@ class _Pipeline:
 
         @_for_each_run(tile, self.tiles.step_rows)
         def _(rows: Any) -> None:
-            x, (gate, up) = self.scratch.x[rows, :], _load(blocks)
-            if formats.gate == formats.up:  # as one product, which fills the MXU even if a block is 128 wide
+            x, inward = self.scratch.x[rows, :], _load(blocks)
+            gate, up = inward[0], inward[-1]
+            if not self.spec.gated:
+                products = [multiply(x, up, formats.up)]
+            elif formats.gate == formats.up:  # as one product, which fills the MXU even if a block is 128 wide
                 both = jax.tree.map(lambda *pair: jnp.concatenate(pair, axis=1), gate, up)
                 products = jnp.split(multiply(x, both, formats.gate), 2, axis=1)
             else:
                 products = [multiply(x, gate, formats.gate), multiply(x, up, formats.up)]
             if self.spec.gates_on == "input":
                 products = [product * self.gates(tile, rows, columns.size) for product in products]
-            activations = _activate(_biased(products[0], gate), _biased(products[1], up), self.spec.activation)
+            products = [_biased(product, block) for product, block in zip(products, inward, strict=True)]
+            activations = _activate(products[0], products[1] if self.spec.gated else 1.0, self.spec.activation)
             self.scratch.activations[rows, columns] = activations.astype(x.dtype)
 
     def down(self, tile: Tile, blocks: Matrices, columns: Any) -> None:
@@ -280,7 +284,7 @@ def _biased(product: Array, block: Projection[Array]) -> Array:
     return product if block.bias is None else product + block.bias
 
 
-def _activate(gate: Array, up: Array, activation: Activation) -> Array:
+def _activate(gate: Array, up: Array | float, activation: Activation) -> Array:
     if activation.name == "gelu":  # JAX's own uses erfc, which Pallas lacks on TPU
         return 0.5 * gate * (1 + lax.erf(gate * 0.5**0.5)) * up
     return activate(gate, up, activation)

@@ -55,21 +55,21 @@ class Tiles:
 
 def choose_tiles(weights: ExpertWeights[Array], dtype: DTypeLike, rows: int, usual: float, limits: TileLimits) -> Tiles:
     """For experts that get `usual` rows each under uniform routing, and `rows` at the most."""
-    width, hidden = weights.gate.values.shape[-1], weights.down.values.shape[-1]
+    width, hidden = weights.up.values.shape[-1], weights.down.values.shape[-1]
     itemsize = np.dtype(dtype).itemsize
     # Rows arrive, lie flat, become activations, then float32 results, and leave. Two tiles' gates are held.
     row_bytes = itemsize * (2 * padded_hidden(hidden) + hidden + width) + 4 * hidden + 2 * 4 * LANES
-    projections = weights.gate, weights.up, weights.down
-    mxfp4 = any(p.values.dtype == np.uint32 for p in projections)
+    projections = *weights.inward, weights.down
+    four_bits = any(p.values.dtype == np.uint32 for p in projections)
     full_precision = itemsize == 4 or any(p.values.dtype in (np.float32, np.uint16) for p in projections)
-    step_rows = min(_step_rows(usual, mxfp4), _power_of_two(max(rows, MIN_ROWS)), limits.tile_rows)
+    step_rows = min(_step_rows(usual, four_bits), _power_of_two(max(rows, MIN_ROWS)), limits.tile_rows)
     if full_precision:  # six passes, so a long step only lengthens the program
         step_rows = min(step_rows, _MXU_ROWS)
 
     for narrowest in (_MXU_COLUMNS, LANES):
         inner = _block_width(width, limits.block_weights // (2 * hidden), narrowest)
         outer = _block_width(hidden, limits.block_weights // width, narrowest)
-        level = _block_bytes(weights.gate, inner) + _block_bytes(weights.up, inner) + _block_bytes(weights.down, outer)
+        level = sum(_block_bytes(p, inner) for p in weights.inward) + _block_bytes(weights.down, outer)
         # The compiler's own: a decoded block, and for a float32 product three bfloat16 parts of both its sides.
         spills = 2 * MIB + (6 if full_precision else 2) * max(2 * hidden * inner, width * outer)
         spills += full_precision * 6 * step_rows * max(hidden, width)
@@ -92,10 +92,10 @@ def choose_tiles(weights: ExpertWeights[Array], dtype: DTypeLike, rows: int, usu
     return Tiles(tile_rows, step_rows, Blocks(width, inner, depth), Blocks(hidden, outer, depth))
 
 
-def _step_rows(usual: float, mxfp4: bool) -> int:
+def _step_rows(usual: float, four_bits: bool) -> int:
     """An expert's last step is part empty, so steps are as short as keeps the MXU fed."""
-    # Every step decodes its block anew, which for MXFP4 takes longer than a product with 256 rows.
-    longest = 2 * _MXU_ROWS if mxfp4 or usual >= 4 * _MXU_ROWS else _MXU_ROWS
+    # Every step decodes its block anew, which for 4-bit values takes longer than a product with 256 rows.
+    longest = 2 * _MXU_ROWS if four_bits or usual >= 4 * _MXU_ROWS else _MXU_ROWS
     return min(_power_of_two(max(4 * usual, MIN_ROWS)), longest)
 
 
