@@ -15,6 +15,7 @@ from moe_cluster.runtime.resident import ResidentWeights
 from moe_cluster.runtime.runners import Runner, Shards, TorchRunner, WholeStepRunner, XlaRunner, whole_step
 from moe_cluster.runtime.sharding import Sharding
 from moe_cluster.runtime.swaps import Swaps
+from moe_cluster.runtime.warmup.fallback import settle_kernel
 from moe_cluster.weights import LayerReader
 from moe_cluster.wire.steps import Collect, ShardResult, Step
 
@@ -37,6 +38,11 @@ class Runtime:
 
     def rank_paths(self, bucket: int) -> dict[Path, float]:
         return rank_paths(self.sharding.plan, self.options.choices, bucket)
+
+    def settle_kernel(self) -> None:
+        """Comes before the first `load`. It may replace the plans' kernel, if that was left to `auto`."""
+        if self.options.choices.kernel == "auto":
+            settle_kernel(self.sharding, self.programs, self.paths)
 
     def load(self, layer: int, reader: LayerReader, placement: np.ndarray | None = None) -> None:
         self.weights.load(layer, reader, placement)

@@ -27,6 +27,7 @@ class LocalExperts:
         devices = jax.local_devices()
         self.runtime = runtime = Runtime(model, options, devices[: options.mesh.devices] if options.mesh else devices)
         runtime.weights.require_room(options.hosts_on_machine)
+        runtime.settle_kernel()
         model.download()
         for layer in tqdm(model.specs, desc="loading layers", leave=False, disable=None):
             runtime.load(layer, model.reader(layer))

@@ -28,6 +28,9 @@ class Programs:
             self._compiled[key] = self._compile(*key)
         return self._compiled[key]
 
+    def clear(self) -> None:
+        self._compiled.clear()
+
     def _compile(self, layer: int, bucket: int, source: Source, path: Path) -> jax.stages.Compiled:
         sharding, shards = self._sharding, self._sharding.role.shards
         plan = replace(sharding.plans[layer], backend=path.backend, exchange=path.exchange)

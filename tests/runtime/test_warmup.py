@@ -8,7 +8,8 @@ import pytest
 
 from moe_cluster import ClusterError
 from moe_cluster.checkpoint import ModelOptions, open_model
-from moe_cluster.layer import Choices, forward
+from moe_cluster.kernels.tpu.grouped import PallasKernel
+from moe_cluster.layer import Choices, forward, plan
 from moe_cluster.planning.cost import Path
 from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.options import RuntimeOptions
@@ -17,7 +18,7 @@ from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFaile
 from moe_cluster.runtime.warmup.host import Warmup
 from moe_cluster.runtime.warmup.tuning_cache import TuningCache
 from moe_cluster.spec import MeshShape
-from tests import reference
+from tests import census, reference
 from tests.checkpoints import write_tiny
 from tests.layer.test_suite import AWKWARD, BLOCKS
 from tests.layers import random_layer
@@ -26,9 +27,9 @@ GATHER, ALL_TO_ALL = Path("gmm_ep", "gather"), Path("gmm_ep", "all_to_all")
 
 
 class OneHost:
-    def __init__(self, folder, choices=Choices(), mesh="attn_dp=2", seconds=None):
+    def __init__(self, folder, choices=Choices(), mesh="attn_dp=2", seconds=None, layer=0):
         shape = MeshShape.parse(mesh)
-        model = open_model(folder, ModelOptions(layers=(0,)))
+        model = open_model(folder, ModelOptions(layers=(layer,)))
         self.runtime = Runtime(
             model, RuntimeOptions(shape, choices, max_batch_tokens=16), jax.devices()[: shape.devices]
         )
@@ -140,3 +141,43 @@ def test_the_interpreter_is_never_a_rival(folder):
     assert set(OneHost(folder).runtime.rank_paths(16)) == {GATHER, ALL_TO_ALL}
     assert list(OneHost(folder, Choices("fused_ep")).runtime.rank_paths(16)) == [Path("fused_ep", "all_to_all")]
     assert len(OneHost(folder, Choices(kernel="pallas")).runtime.rank_paths(16)) == 1
+
+
+@pytest.mark.parametrize(
+    ("model_type", "choices", "mesh"),
+    [
+        ("nemotron_h", Choices(exchange="all_to_all"), "attn_dp=2,model=2"),
+        ("muse_spark", Choices(), "attn_dp=2,model=2"),
+        *(
+            pytest.param(name, *how, marks=(pytest.mark.slow, pytest.mark.exhaustive))
+            for name in ("nemotron_h", "ergo", "longcat_flash", "deepseek_v4", "phimoe", "laguna", "cohere2_moe")
+            for how in (
+                (Choices(), "attn_dp=2,expert=2"),
+                (Choices("gmm_tp"), "attn_dp=2"),
+                (Choices("fused_ep"), "attn_dp=2"),
+            )
+        ),
+    ],
+)
+def test_the_rarer_forms_pass_the_probe_on_a_mesh(model_type, choices, mesh, tmp_path):
+    """The probe is NumPy's answer, and the census holds the layer on one device to transformers'."""
+    census.build(model_type).save_pretrained(tmp_path)
+    last = max(open_model(tmp_path).specs)
+    assert not OneHost(tmp_path, choices, mesh, layer=last).start(tmp_path / "cache").excluded
+
+
+@pytest.mark.parametrize("kernel", ["auto", "pallas"])
+def test_only_auto_falls_back_when_pallas_does_not_compile(folder, tmp_path, monkeypatch, kernel):
+    def fail(*_):
+        raise NotImplementedError("Mosaic failed to compile TPU kernel")
+
+    monkeypatch.setattr(plan, "select_kernel", lambda *_: PallasKernel(interpreted=True))
+    monkeypatch.setattr(PallasKernel, "experts", fail)
+    host = OneHost(folder, Choices(exchange="gather", kernel=kernel))
+
+    if kernel == "auto":
+        assert not host.start(tmp_path).excluded
+        assert host.runtime.sharding.plan.kernel.name.startswith("xla (because pallas did not compile for layer 0")
+    else:
+        with pytest.raises(NotImplementedError):
+            host.start(tmp_path)

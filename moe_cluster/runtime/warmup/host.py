@@ -64,6 +64,7 @@ class Warmup:
     def load(self, with_probe: bool) -> dict[int, probe.Parts]:
         """Returns this host's parts of the probe's answer, for one layer of each kind."""
         model = self._runtime.model
+        self._runtime.settle_kernel()
         for done, (layer, spec) in enumerate(model.specs.items()):
             self.progress = done, len(model.specs)
             reader = model.reader(layer)
@@ -87,6 +88,8 @@ class Warmup:
         count = min(bucket, probe.TOKENS) if self._sharding.plan.interpreted else bucket
         tokens = {s: np.arange(bucket)[shard_rows(count, bucket // role.shards, s)] % probe.TOKENS for s in role.needs}
         for layer, answer in expected.items():
+            if source not in self._probes[layer].inputs:
+                continue
             shards = {shard: [a[rows] for a in self._probes[layer].inputs[source]] for shard, rows in tokens.items()}
             for runner in self._runtime.runners_on(layer, bucket, path):
                 if collect := runner.start(Step(layer, source, bucket), shards):
@@ -98,9 +101,13 @@ class Warmup:
         role, spec, seconds = self._sharding.role, self._sharding.plan.spec, []
         shape = bucket // role.shards, spec.hidden
         shards = {s: [np.random.default_rng(s).standard_normal(shape).astype(spec.dtype)] for s in role.needs}
+        source: Source = "topk" if spec.routing.by_client else "router"
+        for shard, arrays in shards.items() if source == "topk" else ():
+            keys = np.random.default_rng(shard).random((shape[0], spec.num_experts), np.float32)
+            arrays += np.argsort(keys)[:, : spec.routing.top_k].astype(np.int32), keys[:, : spec.routing.top_k].copy()
         for layer in itertools.islice(self._timed_layers, 3):
             started, xla = time.perf_counter(), self._runtime.runners_on(layer, bucket, path)[-1]
-            if collect := xla.start(Step(layer, "router", bucket), shards):
+            if collect := xla.start(Step(layer, source, bucket), shards):
                 collect()
             seconds.append(time.perf_counter() - started)
         return statistics.median(seconds)
