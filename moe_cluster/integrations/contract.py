@@ -1,7 +1,7 @@
 """What every engine's adapter agrees with the service, in one place.
 
-The engine keeps its router, the routed scale and its shared expert. It sends each token's experts with their weights,
-and the service applies exactly those to the routed experts and adds nothing.
+The engine keeps its router, the routed scale, its shared expert and any latent projections. It sends each token's
+experts with their weights, and the service applies exactly those to the routed experts and adds nothing.
 """
 
 from collections.abc import Mapping, Sequence
@@ -44,7 +44,7 @@ def require_same_layer(served: Description, layer: int, engine: Mapping[str, obj
     if layer not in numbers:
         raise ConfigError(f"the model needs layer {layer}, but the service has only layers {numbers} of {served.model}")
     info = served.layer(layer)
-    theirs = {**vars(info), "top_k": info.routing.top_k}
+    theirs = {**vars(info), "hidden": info.latent or info.hidden, "top_k": info.routing.top_k}
     differences = [
         f"{name} is {value} here and {theirs[name]} there"
         for name, value in engine.items()

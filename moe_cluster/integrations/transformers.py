@@ -11,6 +11,7 @@ from typing import Any
 import torch
 import transformers
 from safetensors import safe_open
+from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.hub import cached_file
 
 from moe_cluster.arrays import refusing_gradients
@@ -21,8 +22,12 @@ from moe_cluster.integrations.lora import AdapterLoader, refuse_routed_tensors
 from moe_cluster.integrations.same_weights import require_same_experts
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
-_EXPERTS_MODULE = re.compile(r"(?:^|\.)layers\.(\d+)\.\w+\.experts$")
-_EXPERT_TENSORS = r"\.experts\.|\.block_sparse_moe\.(in|out)put_linear\."
+_BLOCK = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)(?:\.\w+)?$")
+_NOT_TEXT = re.compile(r"vis[iu]|audio|mtp|attention")  # JetMoE's attention has experts of its own.
+_EXPERT_TENSORS = (
+    r"(?<!attention)\.experts\.|\.(block_sparse_moe|mlp)\.(in|out)put_linear\.|\.moe\.(gate|up|down)_proj\."
+)
+_ROUTERS = re.compile(r"(router|gate)(\.(gate|layer|classifier|proj|wg))?\.weight")
 
 
 class RemoteExperts(torch.nn.Module):
@@ -61,6 +66,21 @@ class RemoteLlama4Moe(torch.nn.Module):
         return self.shared_expert(x) + self.experts(x, ids, scores.gather(-1, ids)), logits
 
 
+class RemoteJetMoe(torch.nn.Module):
+    """JetMoE's own block has no `experts` to replace."""
+
+    def __init__(self, block: Any) -> None:
+        super().__init__()
+        self.router, self.experts, self.bias = block.router, block.experts, block.bias
+
+    def forward(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        logits, ids = self.router.layer(hidden_states).float().topk(self.router.top_k)
+        return self.experts(hidden_states, ids, logits.softmax(-1)) + self.bias
+
+
+_WHOLE_BLOCKS = {"Llama4TextMoe": RemoteLlama4Moe, "JetMoeMoE": RemoteJetMoe}
+
+
 def from_pretrained(
     name: str | os.PathLike[str],
     experts: Experts | str | Sequence[str],
@@ -88,6 +108,7 @@ def from_pretrained(
             require_same_layer(served, layer, _shapes(block, model.config.get_text_config()))
         replace_experts(model, {layer: RemoteExperts(experts, layer) for layer in blocks})
         model.load_adapter = AdapterLoader(model, experts)
+        _forget_expert_weights(model)
         require_private_names(model, "_keys_to_ignore_on_load_unexpected", library="'transformers>=5.27,<6'")
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _EXPERT_TENSORS}
 
@@ -99,6 +120,8 @@ def from_pretrained(
         loaded = weightless.from_pretrained(name, config=config, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
     model.__class__ = stock
+    for _, block in moe_blocks(model).values():
+        del block.experts.gate_up_proj, block.experts.down_proj
     if adapter is not None:
         with _reading(os.fspath(adapter)):
             model.load_adapter(os.fspath(adapter))
@@ -113,17 +136,34 @@ def load_tokenizer(name: str) -> Any:
 
 
 def moe_blocks(model: torch.nn.Module) -> dict[int, tuple[str, Any]]:
-    """The name and module of each block that has `experts`, by layer."""
-    found = ((_EXPERTS_MODULE.search(name), name.removesuffix(".experts")) for name, _ in model.named_modules())
-    return {int(match[1]): (block, model.get_submodule(block)) for match, block in found if match}
+    """The name and module of each block that has routed experts, by layer."""
+    return {layer: (name, block) for layer, name, block in _find_blocks(model)}
 
 
 def replace_experts(model: torch.nn.Module, replacements: dict[int, torch.nn.Module]) -> None:
     """Each replacement is called with hidden states, expert ids and weights."""
-    for layer, (name, block) in moe_blocks(model).items():
+    for layer, name, block in list(_find_blocks(model)):
         block.experts = replacements[layer]
-        if type(block).__name__ == "Llama4TextMoe":
-            model.set_submodule(name, RemoteLlama4Moe(block))
+        if whole := _WHOLE_BLOCKS.get(type(block).__name__):
+            model.set_submodule(name, whole(block))
+
+
+def _find_blocks(model: torch.nn.Module) -> Iterator[tuple[int, str, Any]]:
+    """A layer comes twice if an encoder and a decoder share its weights."""
+    for name, module in model.named_modules():
+        has_experts = hasattr(module, "experts") or type(module).__name__ in _WHOLE_BLOCKS
+        if has_experts and (match := _BLOCK.search(name)) and not _NOT_TEXT.search(name):
+            yield int(match[1]), name, module
+
+
+def _forget_expert_weights(model: torch.nn.Module) -> None:
+    """While loading, some models tie their experts' weights, and some initialise them through their block."""
+    for module in model.modules():
+        if isinstance(module, RemoteExperts):
+            module.gate_up_proj = module.down_proj = torch.empty(0)
+        for name in list(getattr(module, "all_tied_weights_keys", ())):
+            if re.search(_EXPERT_TENSORS, name):
+                del module.all_tied_weights_keys[name]
 
 
 def _read_config(name: str, hub: Mapping[str, object]) -> Any:
@@ -134,8 +174,10 @@ def _read_config(name: str, hub: Mapping[str, object]) -> Any:
 
 
 def _model_class(config: Any, name: str) -> tuple[Any, Any]:
-    """A model that also sees images is loaded as its text model, as `AutoModelForCausalLM` does."""
+    """A model that also sees images is loaded as its text model where `AutoModelForCausalLM` can, and else whole."""
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        if type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)], config
         raise ConfigError(f"transformers has no causal language model for {name} ({config.model_type})")
     stock = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if stock.config_class is not config.sub_configs.get("text_config"):
@@ -150,16 +192,25 @@ def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object]
     """transformers' quantisers would rebuild the experts, or ask for a GPU or a package on their account."""
     settings = getattr(config, "quantization_config", None)
     if not isinstance(settings, dict):
-        return
-    if all(
-        dtype in ("F32", "F16", "BF16")
-        for key, dtype in _stored_dtypes(name, hub)
-        if not re.search(_EXPERT_TENSORS, key)
-    ):
+        if not cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub):
+            return
+        settings = config.quantization_config = {"quant_method": "modelopt"}
+    stored = (key for key, dtype in _stored_dtypes(name, hub) if dtype not in ("F32", "F16", "BF16", "I64", "BOOL"))
+    quantised, method = (
+        next((key for key in stored if not re.search(_EXPERT_TENSORS, key)), None),
+        settings.get("quant_method"),
+    )
+    if quantised is None:
         del config.quantization_config
-    elif settings.get("quant_method") == "fp8":
+    elif method and method not in AUTO_QUANTIZER_MAPPING and method != "bitsandbytes":
+        # transformers would only warn, and then take the codes for weights.
+        raise ConfigError(
+            f"{name}: {quantised} is quantised by {method}, which transformers does not read; use vLLM as the engine, "
+            "or give from_pretrained a checkpoint of the model whose other weights it reads"
+        )
+    elif method in ("fp8", "mxfp8"):
         settings["modules_to_not_convert"] = [*(settings.get("modules_to_not_convert") or ["lm_head"]), r".*\.experts"]
-    elif settings.get("quant_method") == "compressed-tensors":
+    elif method == "compressed-tensors":
         settings["ignore"] = [*(settings.get("ignore") or ()), r"re:.*\.experts.*"]
 
 
@@ -170,20 +221,28 @@ def _stored_dtypes(name: str, hub: Mapping[str, object]) -> Iterator[tuple[str, 
             yield from ((key, tensors.get_slice(key).get_dtype()) for key in tensors.keys())  # noqa: SIM118
 
 
-def _router(block: Any) -> torch.Tensor:
-    return (block.router if hasattr(block, "router") else block.gate).weight
-
-
 def _shapes(block: Any, config: Any) -> dict[str, object]:
-    num_experts, hidden = _router(block).shape
-    width = block.experts.down_proj[0].numel() // hidden
-    return {"hidden": hidden, "num_experts": num_experts, "width": width, "top_k": config.num_experts_per_tok}
+    def setting(*keys: str) -> Any:
+        owners = config, getattr(config, "ffn_config", None)
+        return next(filter(None, (getattr(owner, key, None) for key in keys for owner in owners)), None)
+
+    tensors = dict(block.named_parameters())
+    names = "experts.down_proj", "experts.mlp.w2", "output_linear.weight"
+    if (down := next((tensors[name] for name in names if name in tensors), None)) is None:
+        raise ConfigError(f"moe-cluster does not know how {type(block).__name__} holds its experts")
+    hidden = setting("moe_latent_size", "moe_hidden_size", "hidden_size")
+    count = len(down) if down.ndim == 3 else block.experts.num_experts
+    shapes = {"hidden": hidden, "num_experts": count, "width": down.numel() // (count * hidden)}
+    top_k = setting("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_top_k", "moe_k")
+    return shapes | ({"top_k": top_k} if isinstance(top_k, int) else {})
 
 
 def _require_same_routers(model: torch.nn.Module, served: Description) -> None:
     """The router is the one weight that both sides hold."""
     for layer, (_, block) in moe_blocks(model).items():
-        weight = _router(block)
+        weight = next((tensor for name, tensor in block.named_parameters() if _ROUTERS.fullmatch(name)), None)
+        if weight is None:  # Some routers are small networks, of which the service holds nothing.
+            continue
         # float16 has rounded the small values a second time, and an offloaded weight is not here to read.
         if weight.dtype in (torch.float32, torch.bfloat16) and not weight.is_meta and model.dtype != torch.float16:
             fingerprint = router_fingerprint(weight.detach().float().cpu().numpy())

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -77,6 +78,24 @@ def test_quantised_checkpoints(tmp_path, quantised):
         quantise_fp8_blocks(tmp_path, 32, lambda name: quantised == "fp8 throughout" or ".experts." in name)
     stock = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32).float()
     check(in_process(tmp_path), stock)
+
+
+@pytest.mark.parametrize("file", ["config.json", "hf_quant_config.json"])
+def test_a_method_that_transformers_lacks_may_quantise_only_the_routed_experts(tmp_path, file):
+    def write(folder, wanted):
+        write_tiny("qwen3_moe", folder)
+        quantise_fp8_blocks(folder, 32, wanted)
+        stock = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).float()
+        settings = {"quant_method": "modelopt", "quant_algo": "FP8_PB_WO"}
+        edit_config(folder, quantization_config=settings if file == "config.json" else None)
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+        return stock
+
+    stock = write(tmp_path / "experts", lambda name: ".experts." in name)
+    check(in_process(tmp_path / "experts"), stock)
+    write(tmp_path / "throughout", lambda name: True)
+    with pytest.raises(moe_cluster.ConfigError, match=r"_proj.weight is quantised by modelopt, which transformers"):
+        in_process(tmp_path / "throughout")
 
 
 def test_generate_batches_streaming_and_pipeline(tmp_path):

@@ -2,15 +2,18 @@
 
 import shutil
 from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
 import transformers
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 from moe_cluster import Client, UnavailableError
+from tests import census
 from tests.checkpoints import block_output, moe_blocks, randomise_as_mxfp4
 from tests.reference import row_error
 from tests.service import Service
@@ -42,6 +45,14 @@ def test_blocks_through_a_live_server_match_transformers(family, tiny, deepseek)
 @pytest.mark.parametrize("family", IN_PROCESS)
 def test_blocks_with_local_experts_match_transformers(family, tiny):
     assert worst_error(*tiny(family), "local") < 1e-4
+
+
+def test_latent_experts_without_a_gate(tmp_path, monkeypatch):
+    """vLLM builds such a layer only for a GPU, on account of kernels that the plugin does not use."""
+    monkeypatch.setattr(moe_config, "current_platform", Mock(wraps=moe_config.current_platform, is_xpu=lambda: True))
+    oracle = census.build("nemotron_h")
+    oracle.save_pretrained(tmp_path)
+    assert worst_error(tmp_path, oracle, "local") < 1e-4
 
 
 def test_mxfp4_experts_need_no_kernel_of_vllms(tiny, tmp_path):

@@ -28,25 +28,29 @@ def shard_model(model: Any, mesh: Mesh, *, roles: MeshRoles = MeshRoles(), choic
     blocks = moe_blocks(model)
     if not blocks:
         raise ConfigError(f"{type(model).__name__} has no MoE layer for moe-cluster to take over")
-    config = Config(model.config.get_text_config().to_dict(), type(model.config).__name__)
+    config = Config.of(model.config.get_text_config().to_dict(), type(model.config).__name__)
     family = find_family(config, BUILT_IN)
-    spec = family.spec(config, "float32")
 
-    def sharded(name: str, experts: Any) -> torch.nn.Module:
+    def sharded(layer: int, name: str, experts: Any) -> torch.nn.Module:
+        spec = family.spec(config.of_layer(layer), "float32")
+        if spec.output_norm or not spec.experts.gated or experts is None or hasattr(experts, "mlp"):
+            raise ConfigError(f"shard_model does not take the form of {name}'s experts; use from_pretrained")
         w13, w2 = getattr(experts, "gate_up_proj", None), getattr(experts, "down_proj", None)
         if not (isinstance(w13, torch.Tensor) and isinstance(w2, torch.Tensor) and w13.itemsize > 1):
             raise ConfigError(f"{name} holds no float experts: load the model dequantised, and shard it only once")
         stacked = StackedExperts(
-            *((w13.mT, w2.mT) if family.names.transposed else (w13, w2)),
+            *((w13.mT, w2.mT) if getattr(experts, "is_transposed", family.names.transposed) else (w13, w2)),
             w13_bias=getattr(experts, "gate_up_proj_bias", None),
             w2_bias=getattr(experts, "down_proj_bias", None),
-            interleaved=family.names.interleaved,
+            interleaved=not getattr(experts, "is_concatenated", not family.names.interleaved),
             activation=spec.experts.activation,
             gates_on=spec.experts.gates_on,
         )
         return _Experts(stacked, Routing(spec.routing.top_k), mesh, roles=roles, choices=choices)
 
-    replace_experts(model, {layer: sharded(name, block.experts) for layer, (name, block) in blocks.items()})
+    replace_experts(
+        model, {n: sharded(n, name, getattr(block, "experts", None)) for n, (name, block) in blocks.items()}
+    )
     _place_the_rest(model, mesh)
     return model
 

@@ -21,7 +21,10 @@ from moe_cluster.integrations.vllm.method import ClusterMethod
 from moe_cluster.transport.credentials import TOKEN_VARIABLE, Tls
 
 _FORMATS = ("auto", "hf", "safetensors", "dummy")
-_EXPERT_TENSOR = re.compile(r"\blayers\.(\d+)\.(?:(?:\w+\.)?experts|block_sparse_moe\.(?:in|out)put_linear)\.")
+_EXPERT_TENSOR = re.compile(
+    r"\b(?:layers|blocks)\.(\d+)\.(?:(?:\w+\.)?experts|block_sparse_moe\.(?:in|out)put_linear|moe\.(?:gate|up|down)_proj)\."
+)
+_ACTIVATIONS = {"swigluoai_uninterleave": "swigluoai", "swiglustep": "silu_clamp", "situ": "softcap"}  # by vLLM's names
 _ROUTER_TENSOR = re.compile(r"\blayers\.(\d+)\.\w+\.(?:gate|router|router\.layer)\.weight$")
 
 
@@ -132,12 +135,15 @@ def _moe_layers(model: torch.nn.Module) -> list[Any]:
 
 def _shapes(layer: Any) -> dict[str, object]:
     config = layer.moe_config
+    activation = config.activation.value.removesuffix("_no_mul")
+    if activation == "silu" and config.swiglu_limit:
+        activation = "clamp_silu"
     return {
         "hidden": config.hidden_dim,
         "num_experts": config.num_experts,
         "width": config.intermediate_size,
         "top_k": config.experts_per_token,
-        "activation": config.activation.value,
+        "activation": _ACTIVATIONS.get(activation, activation),
         "gates_on": "input" if layer.apply_router_weight_on_input else "output",
     }
 
