@@ -62,6 +62,10 @@ def render(report: capacity.PlanReport) -> list[str]:
         f"{'fits' if report['fits'] else 'DOES NOT FIT'}: {room}",
         f"smallest {chip} slice that fits: {report['smallest_slice'] or 'none; try --quantize or a larger chip'}",
         *([f"recommended mesh for this step: {report['recommended_mesh']}"] if report["recommended_mesh"] else []),
+    ]
+    if size := report["leaner_weight_bytes"]:
+        lines.append(f"the experts do not divide evenly: --mesh {report['leaner_mesh']} holds {size / 2**30:,.2f} GiB")
+    lines += [
         "",
         "One layer, on the fullest device, with uniform routing. Times are roofline estimates, not measurements.",
         f"{'tokens':>7}  {'path':<24}  {'buffers MiB':>11}  {'sent MiB':>9}  {'estimated ms':>12}  bound by",

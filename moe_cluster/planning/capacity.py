@@ -8,7 +8,7 @@ from typing import NotRequired, TypedDict
 from moe_cluster.planning import sizing
 from moe_cluster.planning.chips import Slice
 from moe_cluster.planning.cost import Deployment, candidate_paths
-from moe_cluster.planning.layout import weight_bytes
+from moe_cluster.planning.layout import expert_shards, weight_bytes
 from moe_cluster.planning.traffic import LANES
 from moe_cluster.spec import LayerSpec, MeshShape
 
@@ -62,6 +62,8 @@ class PlanReport(TypedDict):
     estimated_seconds: float
     bound: str
     recommended_mesh: str | None
+    leaner_mesh: str | None
+    leaner_weight_bytes: int | None
     smallest_slice: str | None
     estimated_tokens_per_second: float
     network_gbps: float
@@ -92,9 +94,21 @@ def best_layout(question: Question, slice: Slice) -> Layout | None:
     return fitting[0 if seconds[0] <= 1.1 * min(seconds) else seconds.index(min(seconds))] if fitting else None
 
 
+def leaner_layout(question: Question, layout: Layout) -> Layout | None:
+    """Where the experts do not divide evenly: the mesh that holds the least, if that is a tenth less than `layout`."""
+    slice, mesh = layout.deployment.slice, layout.deployment.mesh
+    shards = expert_shards(layout.buckets[-1]["backend"], mesh)  # type: ignore[arg-type]
+    if question.backend == "fused_ep" or all(spec.num_experts % shards == 0 for spec in question.specs):
+        return None
+    others = (lay_out(question, slice, other) for other in sizing.meshes(question.specs[0], slice) if other.data == 1)
+    leanest = min(others, key=lambda other: other.weight_bytes)
+    return leanest if leanest.weight_bytes <= 0.9 * layout.weight_bytes else None
+
+
 def report(model: str, question: Question, layout: Layout) -> PlanReport:
     spec, slice, layers = layout.deployment.spec, layout.deployment.slice, len(question.specs)
     step, best = layout.buckets[-1], best_layout(question, slice)
+    leaner = leaner_layout(question, layout)
     smallest = next((other for other in slice.chip.slices() if best_layout(question, other)), None)
     # A row crosses the front-end's link twice in each direction: from the client to a host, and back.
     network_rows = question.network_gbps * 1e9 / 8 / (2 * sizing.row_bytes(spec))
@@ -105,12 +119,14 @@ def report(model: str, question: Question, layout: Layout) -> PlanReport:
         "devices": slice.devices,
         "mesh": str(layout.deployment.mesh),
         "layers": layers,
-        "weight_format": str(spec.experts.formats),
+        "weight_format": ", ".join(dict.fromkeys(str(spec.experts.formats) for spec in question.specs)),
         "fits": layout.fits,
         "weight_bytes": layout.weight_bytes,
         "hbm_bytes": layout.hbm_bytes,
         **step,
         "recommended_mesh": str(best.deployment.mesh) if best else None,
+        "leaner_mesh": str(leaner.deployment.mesh) if leaner else None,
+        "leaner_weight_bytes": leaner.weight_bytes if leaner else None,
         "smallest_slice": str(smallest) if smallest else None,
         "estimated_tokens_per_second": step["tokens"] / (step["estimated_seconds"] * layers),
         "network_gbps": question.network_gbps,

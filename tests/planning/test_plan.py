@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from moe_cluster.cli.plan import render
 from moe_cluster.planning.capacity import Question, lay_out
 from moe_cluster.planning.chips import CHIPS, Slice, slice_of
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
@@ -42,6 +43,16 @@ def test_a_model_that_does_not_fit_is_told_the_smallest_slice_that_does(plan):
     # 512 tokens, to and from the 6.6 devices that each needs, less its own; and the routes.
     assert report["sent_bytes"] == pytest.approx(512 * 6.6 * 15 / 16 * 2 * 8192, rel=0.02)
     assert report["network_tokens_per_second"] == pytest.approx(12.5e9 / (2 * 8192) / 94)
+
+
+def test_experts_that_do_not_divide_evenly_get_a_leaner_mesh(plan):
+    uneven = QWEN3_235B | {"num_experts": 160}
+    report = plan("--tpu", "v6e:8x16", "--tokens", "128", "--json", config=uneven)
+    lean = MeshShape.parse(report["leaner_mesh"])
+    assert 160 % lean.attn_dp == 0
+    assert report["leaner_weight_bytes"] == 94 * (160 * 3 * 4096 * 1536 * 2 // 128 + 160 * 4096 * 4)
+    assert f"--mesh {lean} holds" in "".join(render(report))
+    assert plan("--tpu", "v6e:8x16", "--tokens", "128", "--json")["leaner_mesh"] is None
 
 
 def test_the_front_ends_cost_grows_with_the_hosts(plan):
