@@ -72,6 +72,10 @@ class Tensors:
             raise CheckpointError(f"{store.where(_INDEX)}: it has no weight_map; download it again")
         self.files = {name: str(file) for name, file in index["weight_map"].items()}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A host that is sent the model counts its own reads, and not the sender's samples for the digests."""
+        return vars(self) | {"bytes_read": 0}
+
     def __contains__(self, name: str) -> bool:
         return name in self.files
 

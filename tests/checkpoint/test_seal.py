@@ -178,3 +178,10 @@ def test_only_layers_in_unchanged_files_have_the_same_source(sharded, large, tmp
         file.write(b"\x55")
     new = open_model(sharded)
     assert [old.same_source(new, layer) for layer in (0, 2)] == [True, False]
+
+
+def test_a_host_counts_only_its_own_reads(single, large):
+    model = open_model(single)
+    model.layer_infos()
+    assert model.bytes_read > 0
+    assert sent(model).bytes_read == 0

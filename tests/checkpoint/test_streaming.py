@@ -13,7 +13,7 @@ from tests.checkpoints import GRANITE
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 HOST = """
-import json, re, sys
+import json, pickle, re, sys
 from moe_cluster.actors.jax_group import join
 from moe_cluster.actors.gang_spec import Group
 from moe_cluster.checkpoint import open_model
@@ -27,7 +27,7 @@ def memory(field):
 
 name, backend, coordinator, cache, rank = sys.argv[1:]
 join(Group(coordinator, 2, "cpu", 2, cache, 120), int(rank), "127.0.0.1")
-model = open_model(name)
+model = pickle.loads(pickle.dumps(open_model(name)))  # as the front-end sends it
 runtime = Runtime(model, RuntimeOptions(choices=Choices(backend)))
 before = memory("VmRSS")
 Warmup(runtime, {}).load(True)
