@@ -61,7 +61,7 @@ bench: $(READY) .venv-vllm/.kernels-ready
 	$(BIN)/python -m benchmarks.model
 	$(BIN)/python -m benchmarks.service.round_trip
 	$(BIN)/python -m benchmarks.service.overhead
-	$(BIN)/python -m benchmarks.service.batching
+	$(BIN)/python -m benchmarks.service.convoys
 	$(BIN)/python -m benchmarks.service.hosts
 	$(BIN)/python -m benchmarks.balance
 	$(BIN)/python -m benchmarks.balance_service

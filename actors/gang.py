@@ -1,9 +1,8 @@
 """One generation of hosts: started together, and ended together."""
 
 import asyncio
-import secrets
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
@@ -12,17 +11,24 @@ import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from moe_cluster.actors.gang_spec import GangSpec, Group, shares_cache
-from moe_cluster.actors.host import Host
-from moe_cluster.actors.remote import RemoteHost
+from moe_cluster.actors.host import Host, Stored
+from moe_cluster.actors.remote import RemoteHost, own_ip
 from moe_cluster.actors.reservation import Reservation, reserve
 from moe_cluster.actors.stages import Stages
+from moe_cluster.calls import Description, Limits
+from moe_cluster.checkpoint import Model
 from moe_cluster.errors import ClusterError, Error, UnavailableError
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, warm_up
 from moe_cluster.runtime.warmup.host import Warmup
-from moe_cluster.serving.channel import FrontEnd
+from moe_cluster.serving.gang_link import GangLink
+from moe_cluster.serving.replica import Origin
+from moe_cluster.serving.sequencer import parent_of
+from moe_cluster.serving.station import IngressOptions, StationSpec
+from moe_cluster.serving.stepper import Resident
+from moe_cluster.transport.dialing import Door
+from moe_cluster.transport.tickets import new_key
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.steps import Step, StepResult
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -33,6 +39,8 @@ _HOST_ENVIRONMENT = {
     "RAY_worker_niceness": "0",  # not Ray's 15: every client waits for these processes
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
+_IDLE_SECONDS = 5.0
+_BLAME_SECONDS = 2.0
 _STAGES: dict[object, str] = {
     Warmup.load: "loading layers",
     Warmup.candidates: "planning",
@@ -47,15 +55,20 @@ class Gang:
     def __init__(self, spec: GangSpec, name: str, on_failure: Callable[["Gang", str], None]) -> None:
         self.status = pb.Replica()  # what its hosts have said of themselves
         self.placements: dict[int, np.ndarray] = {}  # that its hosts hold, where not the default
-        self.channel: FrontEnd | None = None
+        self.origins: dict[int, Origin] = {}  # of the weights that they hold
+        self.link: GangLink | None = None
+        self._stored: dict[Model, Stored] = {}
         self._spec, self._name, self._on_failure = spec, name, on_failure
         self._leader = spec.process_ids.index(0) if spec.process_ids else 0  # the rank of JAX's process 0
         self._version = 0  # of the resident layers
         self._reservation: Reservation | None = None
         self._hosts: list[RemoteHost] = []
-        self._watchers: list[asyncio.Task[None]] = []
+        self._serving: list[asyncio.Task[Error | None]] = []
+        self._watcher: asyncio.Task[None] | None = None
 
-    async def start(self, choices: PathChoices, placements: Mapping[int, np.ndarray]) -> ServiceLayout:
+    async def start(
+        self, choices: PathChoices, placements: Mapping[int, np.ndarray], origins: Mapping[int, Origin]
+    ) -> ServiceLayout:
         spec = self._spec
         self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout)
         self._hosts = [self._spawn(rank, self._reservation) for rank in range(len(self._reservation.environments))]
@@ -65,38 +78,50 @@ class Gang:
             self.status.hosts.append(host)
         await self._join()
 
-        self.placements = dict(placements)
+        self.placements, self.origins = dict(placements), dict(origins)
         neighbours = Counter(host.address for host in self.status.hosts)
         options = [replace(spec.runtime, hosts_on_machine=neighbours[host.address]) for host in self.status.hosts]
-        model = ray.put(spec.model)
-        plans = (host.call("planning", Host.plan, model, options[host.rank], self.placements) for host in self._hosts)
-        layout, *_ = await self._stages.run("planning", plans)
+        models = {layer: self._store(origin.model) for layer, origin in self.origins.items()}
+        plans = (host.call("planning", Host.plan, models, options[host.rank], self.placements) for host in self._hosts)
+        self._layout, *_ = await self._stages.run("planning", plans)
         await warm_up(self, choices, spec.cache_dir)
 
         for known, told in zip(self.status.hosts, await self._all("reporting", Host.describe), strict=True):
             known.MergeFrom(told.hosts.pop())
             self.status.MergeFrom(told)
-        key = secrets.token_hex(16).encode()
-        endpoints = await self._all("connecting", Host.open_channel, key)
-        for known, endpoint in zip(self.status.hosts, endpoints, strict=True):
-            known.channel = endpoint.address
-        self.channel = FrontEnd(endpoints, key)
-        self._smallest_bucket = layout.buckets[0]
-        watchers = (self._watch_steps(self.channel), *map(self._watch, self._hosts))
-        self._watchers = [asyncio.create_task(watcher) for watcher in watchers]
-        await self._run_empty_step()  # A gang is ready only once a step has made the round trip.
-        return layout
+        return self._layout
 
-    def run(self, step: Step, arrays: Sequence[np.ndarray]) -> asyncio.Future[StepResult]:
-        assert self.channel
-        return self.channel.run(step._replace(version=self._version), arrays)
+    async def open(self, options: IngressOptions, limits: Limits) -> None:
+        """Has the hosts take requests. They are ready only once a step has passed through all of them."""
+        spec, layout, key = self._spec, self._layout, new_key()
+        infos = tuple(origin.info for origin in self.origins.values())
+        description = Description(spec.model.name, spec.model.model_type, infos, layout.buckets, limits)
+        placements, idle = {**layout.placements, **self.placements}, min(_IDLE_SECONDS, spec.step_timeout / 4)
+        station = StationSpec(options, description, layout.mesh, placements, len(self._hosts), key, idle)
+        stage, here = "connecting", own_ip()
+        doors = await self._stages.run(
+            stage, (h.call(stage, Host.open_station, station, h.rank, here) for h in self._hosts)
+        )
+        for known, (own, route) in zip(self.status.hosts, doors, strict=True):
+            known.channel = own.address
+            known.ingress = Door(route.ip or options.listen, route.port).address if route.port else ""
+        parents = [doors[parent_of(host.rank)].own if host.rank else None for host in self._hosts]
+        self._serving = [asyncio.create_task(self._serve(h, p)) for h, p in zip(self._hosts, parents, strict=True)]
+        (self.link,) = await self._stages.run(stage, [GangLink.open(self._name, doors, key)])
+        self._watcher = asyncio.create_task(self._watch(self.link))
+        await self.link.swap_in(self._version)
 
     async def place(self, layer: int, placement: np.ndarray) -> None:
-        """Hosts build the layer while they serve, and all swap it in at the same step."""
-        await self._ask("moving experts", Host.prepare, layer, placement, self._version + 1)
-        self._version += 1
+        await self._swap("moving experts", self.origins[layer], placement, new_weights=False)
         self.placements[layer] = placement
-        await self._run_empty_step()
+
+    async def replace(self, origin: Origin, unchanged: bool) -> None:
+        """Even `unchanged` weights are read from their new origin from now on, since the old one may be deleted."""
+        layer = origin.info.layer
+        if not unchanged:
+            placement = self.placements.get(layer, self._layout.placements[layer])
+            await self._swap("reading new weights", origin, placement, new_weights=True)
+        self.origins[layer] = origin
 
     async def trace(self, until: Callable[[], Awaitable[None]]) -> list[bytes]:
         await self._ask("starting a trace", Host.start_trace)
@@ -122,16 +147,29 @@ class Gang:
 
     def end(self, reason: str) -> None:
         """Ends the hosts by force: JAX's own shutdown waits for peers that may be gone."""
-        for watcher in self._watchers:
-            watcher.cancel()
-        if self.channel:
-            self.channel.close(reason)
+        for task in filter(None, (self._watcher, *self._serving)):
+            task.cancel()
+        if self.link:
+            self.link.close(reason)
         for host in self._hosts:
             ray.kill(host.actor)
         self._hosts = []
         if self._reservation:
             self._reservation.release()
-        self.channel = self._reservation = None
+        self.link = self._reservation = None
+
+    def _store(self, model: Model) -> Stored:
+        wanted = {model, *(origin.model for origin in self.origins.values())}
+        self._stored = {one: self._stored.get(one) or Stored(ray.put(one)) for one in wanted}
+        return self._stored[model]
+
+    async def _swap(self, doing: str, origin: Origin, placement: np.ndarray, new_weights: bool) -> None:
+        """Hosts build the layer while they serve, and all swap it in at the same step."""
+        resident, version = Resident(origin.info, placement), self._version + 1
+        await self._ask(doing, Host.prepare, self._store(origin.model), resident, version, new_weights)
+        assert self.link
+        self._version = version
+        await self.link.swap_in(version)
 
     def _spawn(self, rank: int, reservation: Reservation) -> RemoteHost:
         name, bundle = f"{self._name}-rank{rank}", reservation.group.bundle_specs[rank]
@@ -170,24 +208,26 @@ class Gang:
         """Calls every host while they serve, and waits for all of them even if one fails."""
         calls = [asyncio.create_task(host.call(doing, method, *arguments, **keywords)) for host in self._hosts]
         outcomes = await asyncio.gather(*calls, return_exceptions=True)
-        if self.channel is None or any(isinstance(outcome, HostDied) for outcome in outcomes):
+        if self.link is None or any(isinstance(outcome, HostDied) for outcome in outcomes):
             raise UnavailableError(f"the hosts were lost while {doing}")
         return [call.result() for call in calls]
 
-    async def _watch(self, host: RemoteHost) -> None:
+    async def _serve(self, host: RemoteHost, parent: Door | None) -> Error | None:
+        """Returns why the host has stopped serving, if the fault was its own."""
         try:
-            await host.call("serving", Host.serve)
+            await host.call("serving", Host.serve, parent)
         except Error as error:
-            self._on_failure(self, str(error))
-        else:
-            self._on_failure(self, f"host {host.rank} lost its step channel")
+            return error
+        finally:
+            if self.link:
+                self.link.close(f"host {host.rank} lost a connection")
+        return None
 
-    async def _watch_steps(self, channel: FrontEnd) -> None:
-        """A stuck host still answers Ray, so an idle gang is given empty steps, which pass through its collectives."""
-        self._on_failure(self, await channel.watch(self._spec.step_timeout, self._run_empty_step))
-
-    def _run_empty_step(self) -> asyncio.Future[StepResult]:
-        layer, spec = next(iter(self._spec.model.specs.items()))
-        result = self.run(Step(layer, "router", self._smallest_bucket), [np.zeros((0, spec.hidden), np.uint8)])
-        result.add_done_callback(lambda _: result.cancelled() or result.exception())  # its loss is reported elsewhere
-        return result
+    async def _watch(self, link: GangLink) -> None:
+        """Requests move on as soon as the link is lost. Ray takes a moment longer to say which host was at fault."""
+        reason = await link.watch(self._spec.step_timeout)
+        if not link.overran:
+            await asyncio.wait(self._serving, timeout=_BLAME_SECONDS)
+            errors = [error for task in self._serving if task.done() and (error := task.result())]
+            reason = str(max(errors, key=lambda error: isinstance(error, HostDied), default=reason))
+        self._on_failure(self, reason)

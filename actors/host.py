@@ -3,16 +3,16 @@
 The front-end imports this class in order to call it, so JAX is imported only inside the methods that hosts run.
 """
 
+import asyncio
 import functools
+import gc
 import logging
-import math
 import os
 import socket
-import time
+import sys
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
-from typing import Concatenate, NamedTuple, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import ray
@@ -24,13 +24,30 @@ from moe_cluster.planning.layout import ServiceLayout, usable_cores
 from moe_cluster.runtime.memory import memory_in_use
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.warmup.host import Warmup
-from moe_cluster.serving.channel import Endpoint, HostEnd, Vitals
+from moe_cluster.serving.loops import fine_loop
+from moe_cluster.serving.station import Doors, Station, StationSpec, addresses_for
+from moe_cluster.serving.stepper import Devices, Resident
+from moe_cluster.transport.dialing import Door
 from moe_cluster.wire import moe_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_QUICK_SECONDS = 0.01
+_SWITCH_SECONDS = 5e-4  # for which a thread that reads new weights may keep the interpreter from the event loop
+
+
+class Stored(NamedTuple):
+    """A `Model` in Ray's store. Its headers can be tens of megabytes, so a host fetches it only once."""
+
+    reference: Any
+
+
+@functools.lru_cache(maxsize=2)
+def _fetch(reference: Any) -> Model:
+    return ray.get(reference)
 
 
 class Progress(NamedTuple):
@@ -69,14 +86,19 @@ class Host:
             wait_for_tpu_vfio_ready()  # The kernel may still hold the chips for the last generation.
         jax_group.join(group, process_id, self._ip)
 
-    def plan(self, model: Model, options: RuntimeOptions, placements: dict[int, np.ndarray]) -> ServiceLayout:
+    def plan(
+        self, stored: dict[int, Stored], options: RuntimeOptions, placements: dict[int, np.ndarray]
+    ) -> ServiceLayout:
+        """`stored` has the model that each layer is read from."""
         from moe_cluster.runtime.host import Runtime
 
+        models = {layer: _fetch(model.reference) for layer, model in stored.items()}
+        model, self._models = next(iter(models.values())), set(models.values())
         cores = max(1, usable_cores() // options.hosts_on_machine)
         self._runtime = runtime = Runtime(model, replace(options, choices=replace(options.choices, cores=cores)))
         runtime.weights.require_room(options.hosts_on_machine)
         self._devices = runtime.sharding.mesh.local_devices
-        self._warmup = Warmup(runtime, placements)
+        self._warmup = Warmup(runtime, placements, models)
         return runtime.sharding.service_layout()
 
     def warm_up(self, method: Callable[Concatenate[Warmup, P], T], *arguments: P.args, **keywords: P.kwargs) -> T:
@@ -85,14 +107,14 @@ class Host:
 
     def progress(self) -> Progress:
         """A second thread answers this while a stage runs."""
-        return Progress(*self._warmup.progress, self._runtime.model.bytes_read) if self._warmup else Progress()
+        return Progress(*self._warmup.progress, self._bytes_read()) if self._warmup else Progress()
 
     def describe(self) -> pb.Replica:
         """The status of its replica, as far as this host knows it, with itself as the only host."""
         own = pb.Host(
             process_index=self._devices[0].process_index,
             devices=sorted(device.id for device in self._devices),
-            bytes_read=self._runtime.model.bytes_read,
+            bytes_read=self._bytes_read(),
             compiles=self._counter.compiles,
             cache_hits=self._counter.cache_hits,
         )
@@ -102,30 +124,28 @@ class Host:
             hosts=[own], platform=plan.platform, mesh=str(plan.shape), kernel=plan.kernel.name, weight_bytes=size
         )
 
-    def open_channel(self, key: bytes) -> Endpoint:
-        sharding = self._runtime.sharding
-        self._channel = HostEnd(self._ip, key, sharding.role, functools.cache(sharding.row_layout))
-        return self._channel.endpoint
+    def open_station(self, spec: StationSpec, rank: int, front_ip: str) -> Doors:
+        quick = _QUICK_SECONDS if spec.hosts == 1 else 0
+        devices = Devices(rank, self._runtime.sharding.role, self._runtime.start, quick)
+        self._station = Station(spec, devices, addresses_for(spec.options.listen, self._ip, front_ip), self._vitals)
+        return self._station.doors
 
-    def serve(self) -> None:
-        """Ends only by failing, or with the channel. That is how the supervisor hears of either."""
-        with suppress(ConnectionError):
-            self._run_steps()
+    def serve(self, parent: Door | None) -> None:
+        """Ends only by failing, or with its connections. That is how the supervisor hears of either."""
+        gc.freeze()  # A full collection of what JAX has imported would stop requests for tens of milliseconds.
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        with asyncio.Runner(loop_factory=fine_loop) as runner:
+            runner.run(self._station.serve(parent))
 
-    def _run_steps(self) -> None:
-        steps, seconds, sampled = 0, 0.0, -math.inf
-        while True:
-            step, tokens, shards = self._channel.receive()
-            started = time.monotonic()
-            results = self._runtime.run(step, shards)
-            if tokens:
-                steps, seconds = steps + 1, seconds + time.monotonic() - started
-            if started - sampled > 1:
-                sampled, memory = started, memory_in_use(self._devices)
-            self._channel.answer(results, Vitals(self._counter.compiles, steps, seconds, *memory))
-
-    def prepare(self, layer: int, placement: np.ndarray, version: int) -> None:
-        self._runtime.prepare(layer, placement, version)
+    def prepare(self, model: Stored, resident: Resident, version: int, new_weights: bool) -> None:
+        """Builds a layer beside the one that is served: with other weights, or else under another placement."""
+        layer = resident.info.layer
+        reader = _fetch(model.reference).reader(layer)
+        if new_weights:
+            self._runtime.prepare_weights(layer, reader, version)
+        else:
+            self._runtime.prepare(layer, resident.placement, version, reader)
+        self._station.expect(version, resident)
 
     def start_trace(self) -> None:
         from moe_cluster.runtime.tracing import Trace
@@ -134,3 +154,10 @@ class Host:
 
     def stop_trace(self) -> bytes:
         return self._trace.finish()
+
+    def _bytes_read(self) -> int:
+        return sum(model.bytes_read for model in self._models)
+
+    def _vitals(self) -> pb.Host:
+        used, limit = memory_in_use(self._devices)
+        return pb.Host(compiles=self._counter.compiles, memory_used=used, memory_limit=limit)

@@ -7,7 +7,7 @@ outlives its source, and its histogram takes one call for each observation, whic
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from ray.util.metrics import Gauge
 
@@ -21,14 +21,14 @@ _WINDOW_SECONDS = 60  # of the load ratios
 _SAMPLES_AT_ONCE = 16  # before the event loop serves requests again
 
 
-async def export(status: Callable[[], StatusReplyDict]) -> None:
+async def export(status: Callable[[], Awaitable[StatusReplyDict]]) -> None:
     """Runs until it is cancelled. A fault in it is logged, and never stops the service."""
     gauges: dict[str, Gauge] = {}
     history: deque[StatusReplyDict] = deque(maxlen=round(_WINDOW_SECONDS / _PERIOD_SECONDS))
     failing = False
     while True:
         try:
-            now = status()
+            now = await status()
             for number, (name, help, labels, value) in enumerate(samples(now, history[0] if history else None)):
                 if name not in gauges:
                     gauges[name] = Gauge(name, help, tuple(labels))

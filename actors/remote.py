@@ -33,3 +33,8 @@ class RemoteHost:
         except ray.exceptions.RayError as error:
             message = f"host {self.rank} died while {doing}; its last words, if any, are in the log"
             raise HostDied(message) from error
+
+
+def own_ip() -> str:
+    """The address by which Ray knows this machine."""
+    return str(ray.util.get_node_ip_address())

@@ -3,17 +3,20 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 
 import numpy as np
 
 from moe_cluster.actors.gang import Gang
 from moe_cluster.actors.gang_spec import GangSpec
+from moe_cluster.calls import Limits
 from moe_cluster.errors import ClusterError, UnavailableError, one_line
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFailed
+from moe_cluster.serving.gang_link import GangLink
+from moe_cluster.serving.replica import Origin
+from moe_cluster.serving.station import IngressOptions
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.steps import Step, StepResult
 
 log = logging.getLogger(__name__)
 
@@ -25,18 +28,27 @@ _FIRST_TRIES = 3
 class Supervisor:
     """Keeps one replica running. The front-end knows it as a `Replica`."""
 
-    def __init__(self, spec: GangSpec, name: str) -> None:
+    def __init__(self, spec: GangSpec, name: str, options: IngressOptions, limits: Limits) -> None:
         self.placements: dict[int, np.ndarray] = {}
-        self._spec, self._name = spec, name
+        self.origins: dict[int, Origin] = {}  # Set them before the start.
+        self._spec, self._name, self._ingress = spec, name, (options, limits)
         self._state, self._generation, self._last_error = "starting", 0, ""
-        self._restarts = self._steps = 0
+        self._restarts = self._earlier_steps = 0
         self._gang: Gang | None = None
         self._choices = PathChoices()
-        self._failed, self._placing = asyncio.Event(), asyncio.Lock()
+        self._failed, self._changing = asyncio.Event(), asyncio.Lock()
 
     @property
     def ready(self) -> bool:
         return self._state == "ready"
+
+    @property
+    def link(self) -> GangLink | None:
+        return self._gang.link if self._gang and self.ready else None
+
+    @property
+    def _steps(self) -> int:
+        return self._earlier_steps + (self.link.steps if self.link else 0)
 
     async def start(self) -> ServiceLayout:
         """Only a lost host is tried again: any other failure of a first gang is a mistake, to be seen at once."""
@@ -68,20 +80,15 @@ class Supervisor:
                     self._note(error, "could not start")
             await on_change()
 
-    def run(self, step: Step, arrays: Sequence[np.ndarray]) -> asyncio.Future[StepResult]:
-        assert self._gang
-        result = self._gang.run(step, arrays)
-        result.add_done_callback(self._count)
-        return result
-
     async def place(self, layer: int, placement: np.ndarray) -> None:
-        async with self._placing:
-            while (gang := self._gang) and self.ready:
-                try:
-                    return await gang.place(layer, placement)
-                except UnavailableError as error:
-                    self._fail(gang, str(error))
-            self.placements = self.placements | {layer: placement}  # a gang on its way up catches up before it serves
+        async with self._changing:
+            if not await self._change(lambda gang: gang.place(layer, placement)):
+                self.placements = self.placements | {layer: placement}
+
+    async def replace(self, origin: Origin, unchanged: bool) -> None:
+        async with self._changing:
+            if not await self._change(lambda gang: gang.replace(origin, unchanged)):
+                self.origins = self.origins | {origin.info.layer: origin}
 
     async def trace(self, until: Callable[[], Awaitable[None]]) -> list[bytes]:
         assert self._gang
@@ -101,8 +108,8 @@ class Supervisor:
             status.paths.add(bucket=bucket, backend=path.backend, exchange=path.exchange, reason=reason)
         if self._gang:
             status.MergeFrom(self._gang.status)
-            for rank, vitals in self._gang.channel.vitals.items() if self._gang.channel else ():
-                status.hosts[rank].MergeFrom(pb.Host(**vitals._asdict()))
+            for known, host in zip(status.hosts, self.link.hosts, strict=True) if self.link else ():
+                known.MergeFromString(host.report.vitals)
         return status
 
     def stop(self) -> None:
@@ -119,11 +126,9 @@ class Supervisor:
             self._generation += 1
             self._gang = gang = Gang(self._spec, self._gang_name, self._fail)
             try:
-                layout = await gang.start(self._choices, self.placements)
-                while behind := [n for n, wanted in self.placements.items() if gang.placements.get(n) is not wanted]:
-                    await gang.place(behind[0], self.placements[behind[0]])
-                if gang.channel is None:
-                    raise HostDied("a host died as the gang became ready")
+                layout = await gang.start(self._choices, self.placements, self.origins)
+                await gang.open(*self._ingress)
+                await self._catch_up(gang)
             except BaseException as error:
                 gang.end("the hosts could not start")
                 if not isinstance(error, PathFailed):
@@ -131,15 +136,38 @@ class Supervisor:
                 self._note(error, "could not start")  # and the next generation may do without that path
             else:
                 self._failed.clear()
-                self._state, self.placements = "ready", gang.placements
+                self._state, self.placements, self.origins = "ready", gang.placements, gang.origins
                 log.info("%s is ready, with kernel %s", self._gang_name, gang.status.kernel)
                 return layout
 
+    async def _change(self, change: Callable[[Gang], Awaitable[None]]) -> bool:
+        """Returns False if the hosts are down. The next ones then start with the change, or catch up with it."""
+        while (gang := self._gang) and self.ready:
+            try:
+                await change(gang)
+                return True
+            except UnavailableError as error:
+                self._fail(gang, str(error))
+        return False
+
+    async def _catch_up(self, gang: Gang) -> None:
+        """Makes the changes that were asked for while it was starting."""
+        while True:
+            if stale := [origin for n, origin in self.origins.items() if gang.origins[n] is not origin]:
+                await gang.replace(stale[0], unchanged=False)
+            elif behind := [n for n, wanted in self.placements.items() if gang.placements.get(n) is not wanted]:
+                await gang.place(behind[0], self.placements[behind[0]])
+            elif gang.link is None or gang.link.failure:
+                raise HostDied("a host died as the gang became ready")
+            else:
+                return
+
     def _fail(self, gang: Gang | None, reason: str) -> None:
         """News of an earlier generation is ignored."""
-        if gang is None or gang is not self._gang or gang.channel is None:
+        if gang is None or gang is not self._gang or gang.link is None:
             return
         if self.ready:
+            self._earlier_steps = self._steps
             self._state, self._restarts = "restarting", self._restarts + 1
             self._note(reason, "has failed")
             self._failed.set()
@@ -148,6 +176,3 @@ class Supervisor:
     def _note(self, error: object, what: str) -> None:
         self._last_error = one_line(error)
         log.error("%s %s: %s", self._gang_name, what, self._last_error)
-
-    def _count(self, result: asyncio.Future[StepResult]) -> None:
-        self._steps += not (result.cancelled() or result.exception())

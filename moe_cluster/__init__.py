@@ -4,7 +4,7 @@ import importlib
 import os
 from typing import TYPE_CHECKING, Any
 
-from moe_cluster.calls import Description, Experts, LayerInfo, Limits
+from moe_cluster.calls import Description, Experts, LayerInfo, Limits, Receipt
 from moe_cluster.errors import (
     CancelledError,
     CheckpointError,
@@ -19,6 +19,7 @@ from moe_cluster.errors import (
     ResourceExhaustedError,
     UnauthenticatedError,
     UnavailableError,
+    WeightsChangedError,
     needs_extra,
 )
 from moe_cluster.transport.credentials import Tls
@@ -46,12 +47,14 @@ __all__ = [
     "LayerInfo",
     "Limits",
     "PermissionDeniedError",
+    "Receipt",
     "ResourceExhaustedError",
     "Service",
     "ServiceConfig",
     "Tls",
     "UnauthenticatedError",
     "UnavailableError",
+    "WeightsChangedError",
     "integrations",
     "load",
     "serve",

@@ -10,10 +10,11 @@ import numpy as np
 
 from moe_cluster.arrays import FLOATS, to_numpy
 from moe_cluster.errors import InvalidArgumentError
-from moe_cluster.spec import LayerSpec, Routing, Source
+from moe_cluster.spec import SOURCES, LayerSpec, Routing, Source
 
 RowLayout = list[tuple[int, np.dtype]]  # the width and dtype of each of a `Call`'s arrays
 
+_ROUTING_DTYPES = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.float32)
 _SOURCES: dict[tuple[str, ...], Source] = {
     ("x",): "router",
     ("x", "router_logits"): "logits",
@@ -75,12 +76,21 @@ class Description:
     layers: tuple[LayerInfo, ...]
     buckets: tuple[int, ...]  # a step is padded to one of these token counts; a larger request takes several steps
     limits: Limits | None = None  # None in this process
+    model_fingerprint: str = ""  # the same for all services of one model, whichever of its layers they hold
 
     def layer(self, number: int) -> LayerInfo:
         for info in self.layers:
             if info.layer == number:
                 return info
         raise InvalidArgumentError(f"layer: expected one of {[info.layer for info in self.layers]}, got {number!r}")
+
+
+class Receipt(NamedTuple):
+    """What a reply says besides its rows."""
+
+    queue_seconds: float  # from the request's arrival until its first step began
+    compute_seconds: float
+    weights_digest: str
 
 
 class Experts(Protocol):
@@ -106,6 +116,16 @@ class Inputs(NamedTuple):
         """From arrays of any kind."""
         rest = (None if a is None else to_numpy(field, a) for field, a in zip(cls._fields[1:], routing, strict=True))
         return cls(to_numpy("x", x), *rest)
+
+    @property
+    def nbytes(self) -> int:
+        return sum([array.nbytes for array in self if array is not None])
+
+    def rows(self, start: int, stop: int) -> "Inputs":
+        """Of flat inputs."""
+        if start == 0 and stop >= len(self.x):
+            return self
+        return Inputs._make(None if array is None else array[start:stop] for array in self)
 
     def flat(self) -> "Inputs":
         """As `[tokens, ...]`, once the leading dimensions are seen to agree."""
@@ -133,6 +153,15 @@ class Call(NamedTuple):
     def tokens(self) -> int:
         return len(self.arrays[0])
 
+    @classmethod
+    def of(cls, layer: int, inputs: Inputs) -> "Call":
+        """From what `inputs` gave, with no checks."""
+        arrays = tuple(array for array in inputs if array is not None)
+        return cls(layer, SOURCES[len(arrays) - 1], arrays)
+
+    def inputs(self) -> Inputs:
+        return Inputs(self.arrays[0], None, *self.arrays[1:]) if self.source == "topk" else Inputs(*self.arrays)
+
 
 def row_layout(info: LayerInfo, source: Source) -> RowLayout:
     float32, top_k = np.dtype(np.float32), info.routing.top_k
@@ -143,6 +172,12 @@ def row_layout(info: LayerInfo, source: Source) -> RowLayout:
     }
     width = info.latent if info.latent and source == "topk" else info.hidden
     return [(width, FLOATS[info.dtype]), *routing[source]]
+
+
+def converted_bytes(inputs: Inputs, info: LayerInfo) -> int:
+    """Of the copies that `check_call` makes in the layer's own dtypes."""
+    wanted = zip(inputs, (FLOATS[info.dtype], *_ROUTING_DTYPES), strict=True)
+    return sum([a.size * dtype.itemsize for a, dtype in wanted if a is not None and a.dtype != dtype])
 
 
 def check_call(info: LayerInfo, inputs: Inputs) -> Call:

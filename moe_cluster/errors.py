@@ -58,6 +58,17 @@ class InternalError(Error):
     code = "INTERNAL"
 
 
+class WeightsChangedError(Error):
+    """The request was pinned to other weights than those that are served now."""
+
+    code = "FAILED_PRECONDITION"
+
+    @classmethod
+    def of(cls, layer: int, pinned: str, served: str) -> "WeightsChangedError":
+        found = f"layer {layer} is served with weights {served or 'that have no digest'}, not the pinned {pinned!r}"
+        return cls(f"{found}; call the client's pin(), or restart the engine, to accept them")
+
+
 class ConfigError(Error, ValueError):
     """Settings that cannot be honoured: a mesh, a backend, a flag."""
 

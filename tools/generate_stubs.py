@@ -35,11 +35,13 @@ def generate() -> dict[str, str]:
         ]
         if protoc.main(["protoc", f"-I{ROOT / 'proto'}", *flags, "moe_cluster/v1/moe.proto"]):
             sys.exit("protoc failed")
+        if protoc.main(["protoc", f"-I{ROOT / 'proto'}", *flags[:2], "moe_cluster/v1/hosts.proto"]):
+            sys.exit("protoc failed")
         return {"moe_pb2_dicts.py": typed_dicts(Path(out, "schema").read_bytes())} | {
             path.name: path.read_text()
             .replace("from moe_cluster.v1 import", "from moe_cluster.wire import")
-            .replace("'moe_cluster.v1.moe_pb2'", "'moe_cluster.wire.moe_pb2'")
-            for path in Path(out).rglob("moe_pb2*")
+            .replace(f"'moe_cluster.v1.{path.stem}'", f"'moe_cluster.wire.{path.stem}'")
+            for path in Path(out).rglob("*_pb2*")
         }
 
 

@@ -5,6 +5,7 @@ It needs root, for network namespaces of its own, and ends with status 1 if a pr
 
 import argparse
 import itertools
+import logging
 import random
 import signal
 import statistics
@@ -27,7 +28,7 @@ _FLAGS = ["--max-batch-tokens", "32", "--exchange", "all_to_all"]
 def main() -> int:
     parser = argparse.ArgumentParser("python -m benchmarks.chaos", description=__doc__)
     parser.add_argument("--replicas", type=int, choices=(1, 2), default=2)
-    parser.add_argument("--faults", type=int, default=50, help="after the one during start-up (%(default)s)")
+    parser.add_argument("--faults", type=int, default=200, help="after the one during start-up (%(default)s)")
     parser.add_argument("--kinds", nargs="+", choices=FAULTS, default=list(FAULTS), help="they take turns")
     parser.add_argument("--step-timeout", default="4", metavar="SECONDS")
     parser.add_argument("--seed", type=int, default=0)
@@ -50,12 +51,14 @@ def run(cluster: Cluster, model: Path, options: argparse.Namespace) -> list[str]
     """Returns the promises that were broken."""
     reference, rng, broken = Reference(model), random.Random(options.seed), []
     server = cluster.serve(
-        model, [*_FLAGS, "--replicas", str(options.replicas), "--step-timeout", options.step_timeout]
+        reference.folders[0], [*_FLAGS, "--replicas", str(options.replicas), "--step-timeout", options.step_timeout]
     )
+    logging.getLogger("moe_cluster.client.pins").setLevel(logging.ERROR)  # The weights are meant to change.
     for slice, worker in itertools.product(range(options.replicas), range(HOSTS)):
         cluster.add_worker(slice, worker)  # after the front-end, as on GKE
-    client = Client(f"{cluster.head.ip}:{PORT}", token=cluster.token, timeout=120)
-    targets = [Target(cluster, client, number, rng) for number in range(options.replicas)]
+    client = Client(address := f"{cluster.head.ip}:{PORT}", token=cluster.admin_token, timeout=120)
+    callers = [Client(address, token=cluster.token, transport=transport) for transport in ("direct", "grpc")]
+    targets = [Target(cluster, client, number, rng, reference.folders) for number in range(options.replicas)]
     targets[0].while_starting("KILL")
     client.describe()
     # The service can open while the replica that was hit is still restarting.
@@ -63,7 +66,7 @@ def run(cluster: Cluster, model: Path, options: argparse.Namespace) -> list[str]
 
     recoveries = defaultdict(list)
     # With one replica, some deadlines are too short for a restart and some are long enough.
-    with Clients(client, reference, [120, 120] if options.replicas > 1 else [2, 120]) as clients:
+    with Clients(callers, reference, [120, 120] if options.replicas > 1 else [2, 120]) as clients:
         for number, kind in enumerate(itertools.islice(itertools.cycle(options.kinds), options.faults), start=1):
             time.sleep(rng.uniform(0.5, 1.5))
             target = rng.choice(targets)
@@ -75,15 +78,19 @@ def run(cluster: Cluster, model: Path, options: argparse.Namespace) -> list[str]
 
     rows = [[kind, str(len(s)), f"{statistics.median(s):.1f}", f"{max(s):.1f}"] for kind, s in recoveries.items()]
     print_table(["Fault", "Times", "Median s to recover", "Longest"], rows)
-    reruns = client.status()["traffic"]["rerun_steps"]
-    print(f"requests: {dict(clients.counts)}; {reruns} steps rerun; the longest took {clients.longest:.1f} s")
+    traffic = client.status()["traffic"]
+    print(f"{traffic['relayed_tokens'] / traffic['tokens']:.0%} of the tokens came through the front-end")
+    print(
+        f"requests: {dict(clients.counts)}; {traffic['rerun_steps']} sent again; the longest: {clients.longest:.1f} s"
+    )
     allowed = {"right"} if options.replicas > 1 else {"right", "DEADLINE_EXCEEDED"}
     broken += [
         f"{count} requests were {outcome}" for outcome, count in clients.counts.items() if outcome not in allowed
     ]
     broken += [] if clients.counts["right"] else ["no request was answered"]
 
-    client.close()
+    for caller in (client, *callers):
+        caller.close()
     cluster.head.signal(server, signal.SIGKILL)
     killed = time.monotonic()
     wait_until(lambda: not list(cluster.host_processes()), "the end of a killed front-end's hosts")

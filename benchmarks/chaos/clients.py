@@ -1,5 +1,6 @@
 """A small model, and clients that check every answer against transformers' own block."""
 
+import itertools
 import threading
 import time
 from collections import Counter
@@ -9,7 +10,8 @@ import numpy as np
 import torch
 import transformers
 
-from moe_cluster import Client, Error
+from moe_cluster import Client, Error, Receipt
+from moe_cluster.checkpoint import open_model
 
 _HIDDEN, _ROWS, _LAYERS = 64, 512, 2
 _TOLERANCE = 1e-4  # of a row's length, in float32
@@ -17,6 +19,8 @@ _LATE_SECONDS = 1.0  # past its deadline, on a machine that the whole cluster sh
 
 
 class Reference:
+    """Two sets of weights, between which the service is updated."""
+
     def __init__(self, folder: Path) -> None:
         sizes = {"hidden_size": _HIDDEN, "intermediate_size": 32, "num_attention_heads": 4, "vocab_size": 64}
         config = transformers.OlmoeConfig(
@@ -28,22 +32,26 @@ class Reference:
             **sizes,
         )
         torch.manual_seed(0)
-        model = transformers.OlmoeForCausalLM(config).eval()
-        model.save_pretrained(folder)
         x = torch.randn(1, _ROWS, _HIDDEN)
-        with torch.no_grad():
-            self.x, self.y = x[0].numpy(), [layer.mlp(x)[0].numpy() for layer in model.model.layers]
+        self.x, self.folders = x[0].numpy(), [folder / "one", folder / "other"]
+        self.y: list[list[np.ndarray]] = []  # by folder and layer
+        for own in self.folders:
+            (model := transformers.OlmoeForCausalLM(config).eval()).save_pretrained(own)
+            with torch.no_grad():
+                self.y.append([layer.mlp(x)[0].numpy() for layer in model.model.layers])
+        digests = [[open_model(str(own)).digest(layer) for layer in range(_LAYERS)] for own in self.folders]
+        self.by_digest = dict(zip(itertools.chain(*digests), itertools.chain(*self.y), strict=True))
 
 
 class Clients:
-    """Threads that share one client: half make plain calls and half use its stream. They run inside a `with`."""
+    """Threads that share the clients: half block in `forward`, and half use `submit`. They run inside a `with`."""
 
-    def __init__(self, client: Client, reference: Reference, timeouts: list[float]) -> None:
+    def __init__(self, clients: list[Client], reference: Reference, timeouts: list[float]) -> None:
         self.counts: Counter[str] = Counter()
         self.longest = 0.0
-        self._client, self._reference = client, reference
+        self._reference = reference
         self._stop, self._lock = threading.Event(), threading.Lock()
-        ways = [(streamed, timeout) for timeout in timeouts for streamed in (False, True)]
+        ways = itertools.product(clients, (False, True), timeouts)
         self._threads = [threading.Thread(target=self._run, args=(n, *way), daemon=True) for n, way in enumerate(ways)]
 
     def __enter__(self) -> "Clients":
@@ -56,17 +64,18 @@ class Clients:
         for thread in self._threads:
             thread.join()
 
-    def _run(self, seed: int, streamed: bool, timeout: float) -> None:
-        rng, client = np.random.default_rng(seed), self._client
-        while not self._stop.wait(rng.exponential(0.03)):
+    def _run(self, seed: int, client: Client, streamed: bool, timeout: float) -> None:
+        rng = np.random.default_rng(seed)
+        while not self._stop.wait(rng.exponential(0.06)):
             layer, rows = int(rng.integers(_LAYERS)), rng.integers(_ROWS, size=rng.choice([1, 3, 16, 40]))
-            x, expected, started = self._reference.x[rows], self._reference.y[layer][rows], time.monotonic()
+            x, receipts, started = self._reference.x[rows], list[Receipt](), time.monotonic()
             try:
                 y = (
-                    client.submit(layer, x, timeout=timeout).result()
+                    client.submit(layer, x, timeout=timeout, on_reply=receipts.append).result()
                     if streamed
-                    else client.forward(layer, x, timeout=timeout)
+                    else client.forward(layer, x, timeout=timeout, on_reply=receipts.append)
                 )
+                expected = self._reference.by_digest[receipts[0].weights_digest][rows]
                 errors = np.linalg.norm(y - expected, axis=1) / np.linalg.norm(expected, axis=1)
                 outcome = "right" if (errors < _TOLERANCE).all() else "wrong"
             except Exception as error:

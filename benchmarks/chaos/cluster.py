@@ -28,7 +28,7 @@ class Cluster:
         unwanted = ("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "GLOO_SOCKET_IFNAME", "JAX_NUM_CPU_DEVICES")
         self._env = {name: value for name, value in os.environ.items() if name not in unwanted} | NO_REPORTS | own | ray
         self._network, self._folder, self._log = network, folder, log
-        self.token = secrets.token_hex()
+        self.token, self.admin_token = secrets.token_hex(), secrets.token_hex()
         self.workers: dict[str, tuple[Node, int, int]] = {}  # by address, with its slice and its worker id
         self.head = network.add_node("head")
         _join_network_of(self.head)
@@ -45,7 +45,7 @@ class Cluster:
         where = ["--ray-address", f"{self.head.ip}:6379", "--tpu", "v6e:2x4", "--platform", "cpu"]
         front = ["--listen", self.head.ip, "--port", str(PORT), "--cache-dir", str(self._folder / "cache")]
         command = [sys.executable, "-m", "moe_cluster", "serve", str(model), *where, *front, *flags]
-        env = self._env | {"MOE_CLUSTER_TOKEN": self.token}
+        env = self._env | {"MOE_CLUSTER_TOKEN": self.token, "MOE_CLUSTER_ADMIN_TOKEN": self.admin_token}
         return self.head.start(*command, env=env, stdout=self._log, stderr=self._log)
 
     def host_processes(self) -> Iterator[psutil.Process]:

@@ -3,11 +3,14 @@
 import random
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from benchmarks.chaos.cluster import HOSTS, Cluster
 from moe_cluster import Client
+from moe_cluster.checkpoint import open_model
 
 _PATIENCE_SECONDS = 240
 _NOBODY = "02:00:00:00:00:01"  # a hardware address that no node has
@@ -30,6 +33,7 @@ class Target:
     client: Client
     number: int
     rng: random.Random
+    models: list[Path]  # The first is the one that is served.
 
     def status(self) -> dict[str, Any]:
         return dict(self.client.status()["replicas"][self.number])
@@ -51,6 +55,25 @@ class Target:
         generation = self.status()["generation"]
         self.signal("KILL", self.rng.randrange(HOSTS))
         return self.while_starting(name, generation + 1)
+
+    def while_updating(self, name: str) -> float:
+        """Updates follow each other until the fault has struck, so that it meets one."""
+        struck: list[float] = []
+
+        def update() -> None:
+            while not struck:
+                self.models.reverse()
+                self.client.update(self.models[0], timeout=_PATIENCE_SECONDS)
+
+        with ThreadPoolExecutor() as pool:
+            updates = pool.submit(update)
+            time.sleep(self.rng.uniform(0.2, 1))
+            struck.append(self.signal(name, self.rng.randrange(HOSTS)))
+            updates.result()
+        served, wanted = self.client.describe().layers, open_model(str(self.models[0])).layer_infos()
+        if served != wanted:
+            raise SystemExit(f"BROKEN: after an update the service has {served}, not {wanted}")
+        return struck[0]
 
     def lose_node(self, rank: int) -> float:
         """A power cut. A new node then takes its place, as KubeRay would see to."""
@@ -77,8 +100,10 @@ FAULTS: dict[str, Callable[[Target], float]] = {
     "link": Target.cut_link,
     "node-1": lambda target: target.lose_node(1),
     "kill-in-recovery": lambda target: target.while_recovering("KILL"),
+    "kill-in-update": lambda target: target.while_updating("KILL"),
     "kill-1": lambda target: target.signal("KILL", 1),
     "stop-0": lambda target: target.signal("STOP", 0),
     "node-0": lambda target: target.lose_node(0),
     "stop-in-recovery": lambda target: target.while_recovering("STOP"),
+    "stop-in-update": lambda target: target.while_updating("STOP"),
 }

@@ -49,7 +49,7 @@ async def one_token(address: str, echo: str, actor: Callable[[np.ndarray], np.nd
         await stream.read()
 
     async with AsyncClient(address) as streamed:
-        with Client(address) as plain:
+        with Client(address) as plain, Client(address, transport="grpc") as by_grpc:
             if not (y := await streamed.forward(0, x)).any() or y.tobytes() != actor(x).tobytes():
                 raise SystemExit("the service and the actor disagree")
             rivals = {
@@ -58,6 +58,7 @@ async def one_token(address: str, echo: str, actor: Callable[[np.ndarray], np.nd
                 "`AsyncClient.forward`": lambda: streamed.forward(0, x),
                 "`Client.submit`": blocking(lambda: plain.submit(0, x).result()),
                 "`Client.forward`": blocking(lambda: plain.forward(0, x)),
+                "`Client.forward` over gRPC": blocking(lambda: by_grpc.forward(0, x)),
             }
             seconds = await samples(rivals, 300)
     await stream.done_writing()

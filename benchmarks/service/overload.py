@@ -9,6 +9,7 @@ import psutil
 from benchmarks.service.rig import processes, resident_mib, rows, service, tiny_service
 from benchmarks.timing import GRANITE, print_table
 from moe_cluster import AsyncClient, Client
+from moe_cluster.client.settings import Transport
 from moe_cluster.monitoring.loops import closed_loop, open_loop
 
 TOKENS, DEADLINE, SECONDS, STEPS = 64, 1.0, 10, 100_000
@@ -19,9 +20,9 @@ def pin(process: psutil.Process, cores: list[int]) -> None:
         os.sched_setaffinity(thread.id, cores)
 
 
-async def overload(address: str) -> None:
+async def overload(address: str, transport: Transport) -> None:
     x, both = rows(TOKENS, 1024), processes(address)
-    async with AsyncClient(address, timeout=DEADLINE, retries=False) as client:
+    async with AsyncClient(address, timeout=DEADLINE, retries=False, transport=transport) as client:
         right = (await client.forward(0, x)).astype(np.float32)[0]
 
         async def send() -> None:
@@ -36,7 +37,7 @@ async def overload(address: str) -> None:
             sent = (len(run.latencies) + run.failures.total()) / run.seconds
             figures = f"{sent:.0f}", f"{good:.0f}", f"{good / peak:.0%}", *(f"{resident_mib(p):.0f}" for p in both)
             table.append([f"{times}x", *figures])
-    print(f"a closed loop sustains {peak:.0f} requests a second")
+    print(f"{transport}: a closed loop sustains {peak:.0f} requests a second")
     print_table(["Load", "Sent a second", "Answered in time", "Of the peak", "Front-end MiB", "Host MiB"], table)
 
 
@@ -60,7 +61,8 @@ def main() -> None:
     with service(GRANITE, layers=[0], max_batch_tokens=256) as address:
         for process in (processes(address)[0], psutil.Process()):
             pin(process, cores[1:])
-        asyncio.run(overload(address))
+        for transport in ("direct", "grpc"):
+            asyncio.run(overload(address, transport))
     pin(psutil.Process(), cores)
     with tiny_service(256, batching=False, max_batch_tokens=8) as address:
         endurance(address)

@@ -66,7 +66,7 @@ class Change:
 
 
 class Rebalancer:
-    """All replicas get the same placement, since the batcher gives them the same mix of steps."""
+    """All replicas get the same placement, since clients give them the same mix of requests."""
 
     def __init__(
         self,
@@ -86,6 +86,7 @@ class Rebalancer:
     async def rebalance(self, dry_run: bool) -> pb.RebalanceReply:
         """If its caller leaves, it stops after the layer that it is moving."""
         async with self._turn():
+            await self._load.catch_up()
             started, layers = time.monotonic(), []
             for layer in self._load.windows:
                 change, counts = await self._plan(layer)
@@ -99,6 +100,7 @@ class Rebalancer:
         """Runs until it is cancelled, if the policy has a threshold."""
         while self._policy.threshold is not None:
             await asyncio.sleep(self._policy.interval)
+            await self._load.catch_up()
             for layer in self._load.windows:
                 try:
                     await self.look_at(layer, self._policy.threshold)

@@ -5,7 +5,7 @@ import os
 import sys
 from importlib.metadata import version
 
-from moe_cluster.cli import bench, generate, plan, profile, rebalance, serve, status
+from moe_cluster.cli import bench, generate, plan, profile, rebalance, serve, status, update
 from moe_cluster.errors import Error
 from moe_cluster.monitoring.logs import start_logging
 
@@ -14,6 +14,7 @@ COMMANDS = {
     "generate": generate,
     "status": status,
     "rebalance": rebalance,
+    "update": update,
     "bench": bench,
     "profile": profile,
     "plan": plan,

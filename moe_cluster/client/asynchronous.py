@@ -1,26 +1,22 @@
-"""The asyncio client. Its concurrent `forward` calls share one stream."""
+"""The asyncio client."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+import os
+from collections.abc import Sequence
 from typing import Any
 
-import grpc
-
-from moe_cluster.arrays import like
-from moe_cluster.calls import Description, Inputs, Limits
-from moe_cluster.client.calling import DEFAULT_TIMEOUT, Attempts, Outgoing, for_the_wire, is_small, joined, requests_for
-from moe_cluster.client.servers import Servers, Upstream
-from moe_cluster.client.streams import AsyncStream
-from moe_cluster.errors import UnavailableError
+from moe_cluster.calls import Description
+from moe_cluster.client.attempts import Attempts
+from moe_cluster.client.core import Core, OnProgress, OnReply, Outgoing
+from moe_cluster.client.pins import Pins
+from moe_cluster.client.settings import DEFAULT_TIMEOUT, Dialing, Transport
 from moe_cluster.transport.credentials import Tls
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.codec import read_description, to_dict
-from moe_cluster.wire.frames import Frame
-from moe_cluster.wire.moe_pb2_dicts import RebalanceReplyDict, StatusReplyDict
+from moe_cluster.wire.moe_pb2_dicts import RebalanceReplyDict, StatusReplyDict, UpdateProgressDict
 
 
 class AsyncClient:
-    """`Client`'s twin. It belongs to the event loop in which it is first used."""
+    """Has `Client`'s arguments and methods. Use it in one event loop at a time."""
 
     def __init__(
         self,
@@ -31,21 +27,38 @@ class AsyncClient:
         tls: Tls | None = None,
         retries: bool = True,
         fp8: bool = False,
+        transport: Transport = "auto",
+        pin: bool = False,
     ) -> None:
-        self._servers = Servers(address, token, tls)
-        self.address, self.timeout, self.retries = ",".join(self._servers.addresses), timeout, retries
-        self.fp8 = fp8
-        self._limits: Limits | None = None
-        self._readers: set[asyncio.Task[None]] = set()
+        dialing = Dialing.of(address, token, tls, transport)
+        self.address, self.timeout, self.retries, self.fp8 = ",".join(dialing.addresses), timeout, retries, fp8
+        self._current = Core(dialing, Pins(pin))
+        self._loop: asyncio.AbstractEventLoop | None = None  # in which the current core lives
+        self._earlier: list[Core] = []  # A parent process may still be using these.
 
     async def describe(self) -> Description:
-        return read_description(await self._call("Describe", pb.DescribeRequest(), self._attempts()))
+        return await self._core().describe(self._attempts())
 
     async def status(self) -> StatusReplyDict:
-        return to_dict(await self._call("Status", pb.StatusRequest(), self._attempts()))
+        return await self._core().call("Status", pb.StatusRequest(), self._attempts())
 
     async def rebalance(self, *, dry_run: bool = False, timeout: float | None = None) -> RebalanceReplyDict:
-        return to_dict(await self._call("Rebalance", pb.RebalanceRequest(dry_run=dry_run), self._attempts(timeout)))
+        return await self._core().call("Rebalance", pb.RebalanceRequest(dry_run=dry_run), self._attempts(timeout))
+
+    async def update(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        adapter: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        timeout: float | None = float("inf"),
+        on_progress: OnProgress = None,
+    ) -> list[UpdateProgressDict]:
+        request = pb.UpdateRequest(model=os.fspath(model), adapter=os.fspath(adapter or ""), revision=revision)
+        return await self._core().update(request, self._attempts(timeout), on_progress)
+
+    async def pin(self) -> None:
+        await self._core().pin(self._attempts())
 
     async def forward(
         self,
@@ -56,21 +69,15 @@ class AsyncClient:
         topk_ids: Any = None,
         topk_weights: Any = None,
         timeout: float | None = None,
+        on_reply: OnReply = None,
     ) -> Any:
         """As `Client.forward`. Cancelling the task withdraws the request."""
-        attempts, given = self._attempts(timeout), Inputs.of(x, router_logits, topk_ids, topk_weights)
-        inputs = for_the_wire(given, self.fp8)
-        if self._limits is None and not is_small(inputs):
-            reply = await self._call("Describe", pb.DescribeRequest(), attempts.afresh())
-            self._limits = read_description(reply).limits
-        replies = [await self._send(part) for part in requests_for(layer, inputs, self._limits, attempts)]
-        return like(x, joined(replies, given.x.dtype))
+        attempts = self._attempts(timeout)
+        call = Outgoing.of(layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply)
+        return call.answer(await self._core().forward(call, attempts))
 
     async def close(self) -> None:
-        self._servers.mark_closed()
-        for server in self._servers.opened:
-            await server.channel.close()
-        await asyncio.gather(*self._readers, return_exceptions=True)
+        await self._core().close()
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -78,31 +85,15 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    def _core(self) -> Core:
+        if (loop := asyncio.get_running_loop()) is not self._loop:
+            if self._loop:
+                self._earlier.append(self._current)
+                self._current = self._current.successor()
+                self._current.closed = self._earlier[-1].closed
+            self._loop = loop
+        return self._current
+
     def _attempts(self, timeout: float | None = None) -> Attempts:
-        return Attempts(self.timeout if timeout is None else timeout, self._servers, self.retries)
-
-    async def _call(self, method: str, request: Any, attempts: Attempts) -> Any:
-        async def once(server: Upstream) -> Any:
-            with server.our_errors():
-                return await getattr(server.stub, method)(request, timeout=attempts.left(), metadata=server.metadata)
-
-        return await self._retrying(once, attempts)
-
-    def _send(self, request: Outgoing) -> Awaitable[Frame]:
-        def once(server: Upstream) -> Awaitable[Frame]:
-            if server.stream is None or server.stream.retired:
-                server.stream = AsyncStream(server)
-                self._readers.add(server.stream.task)
-                server.stream.task.add_done_callback(self._readers.discard)
-            return server.stream.send(request)
-
-        return self._retrying(once, request.attempts)
-
-    async def _retrying(self, once: Callable[[Upstream], Awaitable[Any]], attempts: Attempts) -> Any:
-        if not self._servers.opened and not self._servers.closed:
-            self._servers.open(grpc.aio)
-        while True:
-            try:
-                return await once(self._servers.pick())
-            except UnavailableError as error:
-                await asyncio.sleep(attempts.pause_after(error))
+        addresses = len(self._current.dialing.addresses)
+        return Attempts(self.timeout if timeout is None else timeout, addresses, self.retries)

@@ -1,23 +1,25 @@
-"""The blocking client. It is safe to share between threads."""
+"""The blocking client. It is safe to share between threads, and to use in a forked child."""
 
-import threading
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
-from typing import Any
+import os
+import weakref
+from collections.abc import Awaitable, Callable, Sequence
+from concurrent.futures import Future
+from typing import Any, TypeVar
 
-import grpc
-
-from moe_cluster.arrays import like
-from moe_cluster.calls import Description, Inputs, Limits
-from moe_cluster.client.calling import DEFAULT_TIMEOUT, Attempts, Outgoing, for_the_wire, is_small, joined, requests_for
-from moe_cluster.client.servers import CLOSED, Servers
-from moe_cluster.client.submissions import Submissions
-from moe_cluster.errors import CancelledError, UnavailableError
+from moe_cluster.calls import Description, Inputs
+from moe_cluster.client.attempts import Attempts
+from moe_cluster.client.background import Submission, background
+from moe_cluster.client.core import Core, OnProgress, OnReply, Outgoing
+from moe_cluster.client.pins import Pins
+from moe_cluster.client.settings import CLOSED, DEFAULT_TIMEOUT, Dialing, Transport
+from moe_cluster.errors import CancelledError
 from moe_cluster.transport.credentials import Tls
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.codec import read_description, to_dict
-from moe_cluster.wire.moe_pb2_dicts import ProfileReplyDict, RebalanceReplyDict, StatusReplyDict
+from moe_cluster.wire.moe_pb2_dicts import ProfileReplyDict, RebalanceReplyDict, StatusReplyDict, UpdateProgressDict
+
+T = TypeVar("T")
+
+_CLOSE_SECONDS = 5.0
 
 
 class Client:
@@ -30,36 +32,54 @@ class Client:
         tls: Tls | None = None,
         retries: bool = True,
         fp8: bool = False,
+        transport: Transport = "auto",
+        pin: bool = False,
     ) -> None:
-        """`address` is `HOST:PORT`, or several servers of one model, in a list or with commas between them.
+        """`address` is `HOST:PORT`, or several services of one model, in a list or with commas between them.
 
         `timeout` is the seconds that a call may take, unless it has its own. Within them, a call that finds its
         server unavailable is tried again, unless `retries` is off. With `fp8`, rows travel both ways rounded to it.
+        `transport` is `grpc`, `direct`, or `auto` for the direct one if it can be reached. With `pin`, only the weights
+        that the client saw first may answer it.
         """
-        self._servers = Servers(address, token, tls)
-        self._servers.open(grpc)
-        self.address, self.timeout, self.retries = ",".join(self._servers.addresses), timeout, retries
-        self.fp8 = fp8
-        self._submissions = Submissions(self._servers)
-        self._limits: Limits | None = None
-        self._closed = threading.Event()
+        dialing = Dialing.of(address, token, tls, transport)
+        self.address, self.timeout, self.retries, self.fp8 = ",".join(dialing.addresses), timeout, retries, fp8
+        self._first_core = Core(dialing, Pins(pin))
+        self._cores = {os.getpid(): self._first_core}
+        weakref.finalize(self, _close_soon, self._cores).atexit = False
 
     def describe(self) -> Description:
-        """The layers, their shapes and routing, and the service's limits."""
-        return read_description(self._call("Describe", pb.DescribeRequest(), self._attempts()))
+        """The layers, their shapes, routing and weights, and the service's limits."""
+        return self._run(Core.describe)
 
     def status(self) -> StatusReplyDict:
         """What `moe-cluster status --json` prints."""
-        return to_dict(self._call("Status", pb.StatusRequest(), self._attempts()))
+        return self._call("Status", pb.StatusRequest())
 
     def profile(self, steps: int, *, max_seconds: float = 10, timeout: float | None = None) -> ProfileReplyDict:
         """Traces the next `steps` on every host: `steps` as seen, and `traces[].{replica, rank, zip}`."""
-        request = pb.ProfileRequest(steps=steps, max_seconds=max_seconds)
-        return to_dict(self._call("Profile", request, self._attempts(timeout)))
+        return self._call("Profile", pb.ProfileRequest(steps=steps, max_seconds=max_seconds), timeout)
 
     def rebalance(self, *, dry_run: bool = False, timeout: float | None = None) -> RebalanceReplyDict:
         """Moves one server's experts to even out its recent load. Returns what `rebalance --json` prints."""
-        return to_dict(self._call("Rebalance", pb.RebalanceRequest(dry_run=dry_run), self._attempts(timeout)))
+        return self._call("Rebalance", pb.RebalanceRequest(dry_run=dry_run), timeout)
+
+    def update(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        adapter: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        timeout: float | None = float("inf"),
+        on_progress: OnProgress = None,
+    ) -> list[UpdateProgressDict]:
+        """Has every address serve `model`'s weights, which the service reads itself. Returns each layer's entry."""
+        request = pb.UpdateRequest(model=os.fspath(model), adapter=os.fspath(adapter or ""), revision=revision)
+        return self._run(lambda core, attempts: core.update(request, attempts, on_progress), timeout)
+
+    def pin(self) -> None:
+        """From now on, accepts the weights that are served at this moment, and no others."""
+        self._run(Core.pin)
 
     def forward(
         self,
@@ -70,17 +90,18 @@ class Client:
         topk_ids: Any = None,
         topk_weights: Any = None,
         timeout: float | None = None,
+        on_reply: OnReply = None,
     ) -> Any:
         """One MoE layer on `x[..., hidden]`. The answer has `x`'s kind (NumPy, torch or JAX), shape and dtype.
 
         With `x` alone it is the whole block. With `router_logits`, or with `topk_ids` and `topk_weights`, it is the
         routed experts alone: by the model's rule, or with the weights as given (an id of -1 is skipped).
+        `on_reply` is given the answer's `Receipt`.
         """
-        attempts, inputs = self._attempts(timeout), Inputs.of(x, router_logits, topk_ids, topk_weights)
-        replies = [
-            self._call("Forward", request, request.attempts) for request in self._requests(layer, inputs, attempts)
-        ]
-        return like(x, joined(replies, inputs.x.dtype))
+        core, attempts = self._begin(timeout)
+        call = Outgoing.of(layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply)
+        reply = core.forward_here(call, attempts) or background().run(lambda: core.forward(call, attempts), attempts)
+        return call.answer(reply)
 
     def submit(
         self,
@@ -91,31 +112,23 @@ class Client:
         topk_ids: Any = None,
         topk_weights: Any = None,
         timeout: float | None = None,
+        on_reply: OnReply = None,
     ) -> Future[Any]:
-        """`forward` without waiting: any number of these share one stream. The future can be cancelled."""
-        attempts, inputs = self._attempts(timeout), Inputs.of(x, router_logits, topk_ids, topk_weights)
-        requests, dtype = list(self._requests(layer, inputs, attempts)), inputs.x.dtype
-        parts, whole = [self._submissions.send(request) for request in requests], Future[Any]()
+        """`forward` without waiting. The arrays may be changed at once, and the future can be cancelled."""
+        core, attempts = self._begin(timeout)
+        call = Outgoing.of(layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply)
+        call = call._replace(inputs=Inputs._make(None if array is None else array.copy() for array in call.inputs))
 
-        def gather(_: object) -> None:
-            if whole.done() or not all(part.done() for part in parts):
-                return
-            with suppress(InvalidStateError):
-                try:
-                    whole.set_result(like(x, joined([part.result() for part in parts], dtype)))
-                except Exception as error:
-                    whole.set_exception(error)
+        async def forward(_: Client = self) -> Any:  # A client that is dropped stays open until its futures are done.
+            return call.answer(await core.forward(call, attempts))
 
-        whole.add_done_callback(lambda _: [part.cancel() for part in parts])
-        for part in parts:
-            part.add_done_callback(gather)
-        return whole
+        return Submission(background(), forward)
 
     def close(self) -> None:
-        self._submissions.close()
-        self._closed.set()
-        for server in self._servers.opened:
-            server.channel.close()
+        self._first_core.closed = True
+        if core := self._cores.get(os.getpid()):
+            core.closed = True
+            background().run(core.close, Attempts(_CLOSE_SECONDS, 1, retries=False))
 
     def __enter__(self) -> "Client":
         return self
@@ -123,26 +136,25 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _attempts(self, timeout: float | None = None) -> Attempts:
-        if self._servers.closed:
+    def _begin(self, timeout: float | None) -> tuple[Core, Attempts]:
+        if self._first_core.closed:
             raise CancelledError(CLOSED)
-        return Attempts(self.timeout if timeout is None else timeout, self._servers, self.retries)
+        core = self._cores.get(pid := os.getpid()) or self._cores.setdefault(pid, self._first_core.successor())
+        return core, Attempts(self.timeout if timeout is None else timeout, len(core.dialing.addresses), self.retries)
 
-    def _call(self, method: str, request: Any, attempts: Attempts) -> Any:
-        while True:
-            server = self._servers.pick()
-            message = request.encode() if isinstance(request, Outgoing) else request
-            try:
-                with server.our_errors():
-                    return getattr(server.stub, method)(message, timeout=attempts.left(), metadata=server.metadata)
-            except UnavailableError as error:
-                self._closed.wait(attempts.pause_after(error))
-            except ValueError:
-                self._servers.pick()  # gRPC's word for a channel that another thread has just closed
-                raise
+    def _run(self, work: Callable[[Core, Attempts], Awaitable[T]], timeout: float | None = None) -> T:
+        core, attempts = self._begin(timeout)
+        return background().run(lambda: work(core, attempts), attempts)
 
-    def _requests(self, layer: int, inputs: Inputs, attempts: Attempts) -> Iterator[Outgoing]:
-        inputs = for_the_wire(inputs, self.fp8)
-        if self._limits is None and not is_small(inputs):
-            self._limits = read_description(self._call("Describe", pb.DescribeRequest(), attempts.afresh())).limits
-        return requests_for(layer, inputs, self._limits, attempts)
+    def _call(self, method: str, request: Any, timeout: float | None = None) -> Any:
+        return self._run(lambda core, attempts: core.call(method, request, attempts), timeout)
+
+
+def _close_soon(cores: dict[int, Core]) -> None:
+    """For a client that was dropped without being closed. Cores of other processes stay as they are."""
+    if (core := cores.pop(os.getpid(), None)) and not core.closed:
+        background().start(core.close, id)
+    _OF_PARENTS.extend(cores.values())
+
+
+_OF_PARENTS: list[Core] = []  # Freeing these in a child would disturb connections that are still the parent's.

@@ -10,7 +10,7 @@ from typing import Any
 
 from moe_cluster.calls import Description, Experts
 from moe_cluster.client import Client
-from moe_cluster.client.servers import LOOPBACK
+from moe_cluster.client.settings import LOOPBACK
 from moe_cluster.errors import ConfigError, DeadlineExceededError
 from moe_cluster.kernels.cpu.openmp import asleep
 from moe_cluster.transport.credentials import Tls
@@ -27,15 +27,12 @@ def connect(experts: Experts | str | Sequence[str], token: str | None = None, tl
         return experts
     with Client(experts, timeout=_FIRST_CALL_SECONDS, token=token, tls=tls) as first, suppress(DeadlineExceededError):
         first.describe()  # one that is merely slow gets the longer time
-    return Client(experts, timeout=_PATIENCE_SECONDS, token=token, tls=tls)
+    return Client(experts, timeout=_PATIENCE_SECONDS, token=token, tls=tls, pin=True)
 
 
 def routed_experts(experts: Experts, layer: int, x: Any, ids: Any, weights: Any) -> Any:
-    if not isinstance(experts, Client):
+    with asleep() if isinstance(experts, Client) and experts.address.startswith(LOOPBACK) else nullcontext():
         return experts.forward(layer, x, topk_ids=ids, topk_weights=weights)
-    with asleep() if experts.address.startswith(LOOPBACK) else nullcontext():
-        # On the stream, which costs less than a call of its own.
-        return experts.submit(layer, x, topk_ids=ids, topk_weights=weights).result()
 
 
 def require_same_layer(served: Description, layer: int, engine: Mapping[str, object]) -> None:

@@ -1,8 +1,8 @@
-"""The front-end's running counts. They cost an addition each; whoever exports them reads `status`."""
+"""An ingress's running counts. They cost an addition each; whoever exports them reads `status`."""
 
 import bisect
 from collections import Counter
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from moe_cluster.wire import moe_pb2 as pb
@@ -28,13 +28,36 @@ class Meters:
     tokens: int = 0
     padding_tokens: int = 0
     rerun_steps: int = 0
+    relayed_tokens: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)  # by status code, so no client can add a label
     queue_seconds: Histogram = field(default_factory=Histogram)
     step_seconds: Histogram = field(default_factory=Histogram)
     total_seconds: Histogram = field(default_factory=Histogram)
 
+    def answered(self, queue_seconds: float, total_seconds: float) -> None:
+        self.outcomes["OK"] += 1
+        self.queue_seconds.add(queue_seconds)
+        self.total_seconds.add(total_seconds)
+
+    def take(self) -> pb.Traffic:
+        """On a host: returns the counts, and begins again from zero."""
+        traffic = self.status()
+        vars(self).update(vars(Meters()))
+        return traffic
+
+    def add(self, traffic: pb.Traffic) -> None:
+        """At the front-end: adds what a host has counted."""
+        self.outcomes.update({outcome.code: outcome.count for outcome in traffic.outcomes})
+        for name, ours in vars(self).items():
+            theirs = getattr(traffic, name)
+            if isinstance(ours, Histogram):
+                ours.counts = [a + b for a, b in zip(ours.counts, theirs.counts, strict=True)]
+                ours.sum += theirs.sum
+            elif isinstance(ours, int):
+                setattr(self, name, ours + theirs)
+
     def status(self) -> pb.Traffic:
         outcomes = [pb.Outcome(code=code, count=count) for code, count in sorted(self.outcomes.items())]
-        fields: dict[str, Any] = {k: asdict(v) if isinstance(v, Histogram) else v for k, v in vars(self).items()}
+        fields: dict[str, Any] = {k: vars(v) if isinstance(v, Histogram) else v for k, v in vars(self).items()}
         fields["outcomes"] = outcomes
         return pb.Traffic(**fields)

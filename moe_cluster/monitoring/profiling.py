@@ -6,7 +6,6 @@ from contextlib import suppress
 from typing import Protocol
 
 from moe_cluster.errors import InvalidArgumentError, ResourceExhaustedError, UnavailableError
-from moe_cluster.monitoring.meters import Meters
 from moe_cluster.wire import moe_pb2 as pb
 
 _MOST_STEPS, _USUAL_SECONDS, _MOST_SECONDS = 1000, 10, 60
@@ -23,8 +22,8 @@ class Traceable(Protocol):
 
 
 class Profiler:
-    def __init__(self, replicas: Sequence[Traceable], meters: Meters) -> None:
-        self._replicas, self._meters = replicas, meters
+    def __init__(self, replicas: Sequence[Traceable], count_steps: Callable[[], Awaitable[int]]) -> None:
+        self._replicas, self._count_steps = replicas, count_steps
         self._capture: asyncio.Task[pb.ProfileReply] | None = None
 
     async def profile(self, request: pb.ProfileRequest) -> pb.ProfileReply:
@@ -44,12 +43,12 @@ class Profiler:
         reply = pb.ProfileReply()
 
         async def enough() -> None:
-            first = self._meters.steps
+            first = await self._count_steps()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    while self._meters.steps < first + steps:
-                        await asyncio.sleep(0.002)
-            reply.steps = max(reply.steps, self._meters.steps - first)
+                    while await self._count_steps() < first + steps:
+                        await asyncio.sleep(0.005)
+            reply.steps = max(reply.steps, await self._count_steps() - first)
 
         results = await asyncio.gather(*(replica.trace(enough) for replica in ready.values()), return_exceptions=True)
         for number, zips in zip(ready, results, strict=True):

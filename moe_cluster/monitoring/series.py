@@ -25,7 +25,8 @@ _TRAFFIC = {
     "steps": ("steps_total", "Steps run"),
     "tokens": ("tokens_total", "Tokens computed, once for each layer"),
     "padding_tokens": ("padding_tokens_total", "Rows that filled steps up to their buckets"),
-    "rerun_steps": ("rerun_steps_total", "Steps lost with their hosts"),
+    "rerun_steps": ("rerun_steps_total", "Requests that were sent again, having lost their hosts"),
+    "relayed_tokens": ("relayed_tokens_total", "Tokens that came through the front-end, and not straight to a host"),
     "queued_tokens": ("queued_tokens", "Tokens waiting for a step"),
     "queued_bytes": ("queued_bytes", "Bytes of requests and unread replies"),
 }

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from moe_cluster.checkpoint import Model
-from moe_cluster.layer.weights import move_experts
+from moe_cluster.layer.weights import Placed, move_experts, shard_weights
 from moe_cluster.planning.cost import Path
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.paths import rank_paths, unchecked_path
@@ -52,10 +52,22 @@ class Runtime:
         for held in (self.torch_runners, self.runners, self.weights.layers):
             held.clear()
 
-    def prepare(self, layer: int, placement: np.ndarray, version: int) -> None:
-        """Builds a layer under another placement, while steps run. The first step to name `version` swaps it in."""
-        reader, plan = self.model.reader(layer), self.sharding.plans[layer]
-        self._swaps.prepare(layer, version, lambda old: move_experts(old, placement, reader, plan))
+    def prepare(self, layer: int, placement: np.ndarray, version: int, reader: LayerReader | None = None) -> None:
+        """Builds a layer under another placement, while steps run. The first step to name `version` swaps it in.
+
+        `reader` must give the weights that the layer has now. The default is the model that this runtime began with.
+        """
+        source, plan = reader or self.model.reader(layer), self.sharding.plans[layer]
+        self._swaps.prepare(layer, version, lambda old: move_experts(old, placement, source, plan))
+
+    def prepare_weights(self, layer: int, reader: LayerReader, version: int) -> None:
+        """The same with other weights, under the placement that the layer has."""
+        plan = self.sharding.plans[layer]
+
+        def build(old: Placed) -> Placed:
+            return Placed(jax.block_until_ready(shard_weights(reader, plan, old.placement)), old.placement)
+
+        self._swaps.prepare(layer, version, build)
 
     def start(self, step: Step, shards: Shards) -> Collect:
         """Takes the real rows of each shard on this host. The result gives the answers, once they are ready."""

@@ -6,6 +6,7 @@ import jax
 import numpy as np
 
 from moe_cluster.layer import LayerWeights, TopK, abstract_weights
+from moe_cluster.layer.entry import from_first_copy
 from moe_cluster.layer.forward import StepOutput, step
 from moe_cluster.planning.cost import Path
 from moe_cluster.runtime.sharding import Sharding
@@ -38,6 +39,9 @@ class Programs:
         def moe_step(
             weights: LayerWeights[jax.Array], counts: jax.Array, x: jax.Array, *given: jax.Array
         ) -> StepOutput:
+            if sharding.shards_span_hosts:
+                counts, x, *rest = from_first_copy([counts, x, *given], plan)
+                given = tuple(rest)
             routing = TopK(*given) if source == "topk" else next(iter(given), None)
             return step(x, weights, plan, routing, counts, -(-_SAMPLED_TOKENS // shards))
 

@@ -34,6 +34,8 @@ class XlaRunner:
     ) -> None:
         self._weights, self._sharding, self._programs, self._paths = weights, sharding, programs, paths
         self._alone = sharding.shape.devices == 1
+        # A CPU may run two programs at once, and Gloo would then take one step's messages for the other's.
+        self._in_turn = not self._alone and sharding.plan.platform == "cpu"
 
     def start(self, step: Step, shards: Shards) -> Collect:
         size = step.bucket // self._sharding.role.shards
@@ -44,7 +46,13 @@ class XlaRunner:
         program = self._programs.get(step.layer, step.bucket, step.source, self._paths[step.bucket])
         # On one device, the program's own transfer is the quickest.
         output = program(self._weights, *(padded[0] if self._alone else self._on_mesh(padded)))
-        return functools.partial(self._collect, output, {shard: len(arrays[0]) for shard, arrays in shards.items()})
+        if self._in_turn:
+            jax.block_until_ready(output)
+        pieces = {0: list(output)} if self._alone else self._answering(output)
+        for arrays in pieces.values():  # All devices copy to the host at once, as soon as each has finished.
+            for array in arrays:
+                array.copy_to_host_async()
+        return functools.partial(_collect, output.y, pieces, {shard: len(rows[0]) for shard, rows in shards.items()})
 
     def _on_mesh(self, shards: Shards) -> list[jax.Array]:
         def whole(which: int, like: np.ndarray) -> jax.Array:
@@ -56,18 +64,10 @@ class XlaRunner:
 
         return [whole(*numbered) for numbered in enumerate(next(iter(shards.values())))]
 
-    def _collect(self, output: Sequence[jax.Array], counts: Mapping[int, int]) -> dict[int, ShardResult]:
-        if self._alone:
-            pieces = {0: output}
-        else:
-            output[0].block_until_ready()  # A host with nothing to answer must still fail, or stall, with its peers.
-            by_device = zip(*(array.addressable_shards for array in output), strict=True)
-            answering = self._sharding.answering
-            pieces = {answering[p[0].device]: [s.data for s in p] for p in by_device if p[0].device in answering}
-        return {
-            shard: ShardResult(np.asarray(y)[: counts[shard]], np.asarray(pairs)[0], np.asarray(sample)[0])
-            for shard, (y, pairs, sample) in pieces.items()
-        }
+    def _answering(self, output: Sequence[jax.Array]) -> dict[int, list[jax.Array]]:
+        """The output on each device that answers for a shard."""
+        by_device, answering = zip(*(a.addressable_shards for a in output), strict=True), self._sharding.answering
+        return {answering[p[0].device]: [s.data for s in p] for p in by_device if p[0].device in answering}
 
 
 class WholeStepRunner:
@@ -99,6 +99,14 @@ def whole_step(weights: LayerWeights[jax.Array], plan: Plan) -> WholeStep | None
     if not isinstance(plan.kernel, NativeKernel) or plan.mesh.size > 1 or plan.deterministic:
         return None
     return WholeStep(plan.spec, plan.kernel, jax.block_until_ready(weights)) if WholeStep.covers(plan.spec) else None
+
+
+def _collect(y: jax.Array, pieces: Shards, counts: Mapping[int, int]) -> dict[int, ShardResult]:
+    y.block_until_ready()  # A host with nothing to answer must still fail, or stall, with its peers.
+    return {
+        shard: ShardResult(np.asarray(rows)[: counts[shard]], np.asarray(pairs)[0], np.asarray(sample)[0])
+        for shard, (rows, pairs, sample) in pieces.items()
+    }
 
 
 def _pad(rows: np.ndarray, size: int) -> np.ndarray:

@@ -35,6 +35,9 @@ class Sharding:
         ours = self.tokens.addressable_devices
         self.answering = {device: shard for shard, device in sorted(first_holder.items()) if device in ours}
         self.role = HostRole(shards, tuple(sorted({shard_of[d] for d in ours})), tuple(self.answering.values()))
+        # A shard's rows enter at the host that answers for it. If other hosts hold it too, the step hands them on.
+        holders = {(shard_of[device], device.process_index) for device in self.mesh.devices.flat}
+        self.shards_span_hosts = len(holders) > shards
 
     @property
     def plan(self) -> Plan:

@@ -12,6 +12,7 @@ import numpy as np
 from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.balancing.placement_file import Placements
 from moe_cluster.checkpoint import Model, ModelOptions, open_model
+from moe_cluster.checkpoint.fingerprint import model_fingerprint
 from moe_cluster.errors import ConfigError
 from moe_cluster.planning.layout import choose_path, expert_shards, weight_bytes
 from moe_cluster.planning.slots import slots_per_device
@@ -33,14 +34,13 @@ class Checked:
     access: Access
     gang: GangSpec
     placements: dict[int, np.ndarray]  # by layer, from `--placement`
+    fingerprint: str  # of the model
 
 
 def check(config: ServiceConfig) -> Checked:
     access = access_from(config)
     _require_free_ports(config)
-    options = ModelOptions(config.layers, config.dtype, config.quantize, config.load_format, config.revision)
-    options = replace(options, adapter=None if config.adapter is None else str(config.adapter))
-    model = open_model(config.model, options)
+    model, fingerprint = open_served(config)
     mesh = _known_mesh(config, model)
     asked, placements = starting_placements(config, model, mesh)
     runtime = RuntimeOptions(asked, config.choices, config.max_batch_tokens, spare_slots=config.spare_slots)
@@ -54,7 +54,15 @@ def check(config: ServiceConfig) -> Checked:
         step_timeout=config.step_timeout,
         start_timeout=config.start_timeout,
     )
-    return Checked(config, access, gang, placements)
+    return Checked(config, access, gang, placements, fingerprint)
+
+
+def open_served(config: ServiceConfig) -> tuple[Model, str]:
+    """The model, with every header checked, and its fingerprint."""
+    options = ModelOptions(config.layers, config.dtype, config.quantize, config.load_format, config.revision)
+    options = replace(options, adapter=None if config.adapter is None else str(config.adapter))
+    model = open_model(config.model, options)
+    return model, model_fingerprint(model, options)
 
 
 def access_from(config: ServiceConfig) -> Access:
@@ -94,7 +102,11 @@ def starting_placements(
 
 def _require_free_ports(config: ServiceConfig) -> None:
     host = config.listen
-    for flag, port in (("--port", config.port), ("--health-port", config.health_port or 0)):
+    for flag, port in (
+        ("--port", config.port),
+        ("--direct-port", config.direct_port),
+        ("--health-port", config.health_port or 0),
+    ):
         try:
             socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
         except OSError as error:

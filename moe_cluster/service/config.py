@@ -73,8 +73,11 @@ class ServiceConfig:
     metrics_port: int = _hosts(0, values.port, "P", "its port for Prometheus; 0: any free one")
 
     port: int = _front(50051, values.port, "P", "0: any free one")
+    direct_port: int = _front(0, values.port, "P", "for the direct transport; 0: any free one")
+    ingress_port: int = _front(0, values.port, "P", "each host takes rows on the first free one of 16 from here up")
     health_port: int | None = _front(None, values.port, "P", "health alone, never behind TLS, for probes")
     batching: bool = _front(True, _truth, help="let requests share a step")
+    convoys: bool = _front(True, _truth, help="order steps so that engines meet; otherwise in order of arrival")
     drain_timeout: float = _front(30.0, _seconds, "SECONDS", "after SIGTERM")
     max_queued_bytes: int = _front(Limits.max_queued_bytes, values.whole_number(1 << 20), "N")
     until_stdin_closes: bool = _front(False, _truth, help="stop when the program that started this one ends")
@@ -119,7 +122,7 @@ class ServiceConfig:
         """Each error message, and whether these settings deserve it."""
         platform, embedded = self.host_platform, not self.ray_address
         one_machines_chips = platform != "cpu" and embedded
-        ports = [port for port in (self.port, self.health_port, self.metrics_port) if port]
+        ports = [port for port in (self.port, self.direct_port, self.health_port, self.metrics_port) if port]
         why = "an answer's rounding depends on which device computes each expert"
         return {
             "--tpu reserves a slice of a Ray cluster: add --ray-address, or on one TPU VM use --platform tpu": (
@@ -140,7 +143,7 @@ class ServiceConfig:
             ),
             f"--deterministic excludes --spare-slots: {why}": self.deterministic and self.spare_slots,
             f"--deterministic excludes --rebalance-above: {why}": self.deterministic and self.rebalance_above,
-            "--port, --health-port and --metrics-port must differ": len(set(ports)) < len(ports),
+            "--port, --direct-port, --health-port and --metrics-port must differ": len(set(ports)) < len(ports),
         }
 
 

@@ -1,6 +1,7 @@
 """Runs a service in this process, which it takes over: its signals, its environment and its Ray connection."""
 
 import asyncio
+import gc
 import logging
 import os
 import secrets
@@ -9,14 +10,21 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
+from dataclasses import replace
+from functools import partial
 
 from moe_cluster.actors.cluster import Dashboard, embedded_cluster, existing_cluster
 from moe_cluster.balancing.rebalancer import RebalancePolicy
 from moe_cluster.calls import Description, Limits
+from moe_cluster.checkpoint import Model
 from moe_cluster.planning.layout import ServiceLayout
-from moe_cluster.service.checks import Checked
+from moe_cluster.service.checks import Checked, open_served
+from moe_cluster.service.config import ServiceConfig
+from moe_cluster.serving.replica import Origin
 from moe_cluster.serving.server import Ports, Server
+from moe_cluster.serving.station import IngressOptions
 from moe_cluster.transport.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
+from moe_cluster.wire import moe_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +56,7 @@ def run(checked: Checked, on_ready: Callable[[str], None]) -> None:
 
 async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str], None]) -> None:
     from moe_cluster.actors import metrics  # These import Ray, which the cluster has set up by now.
+    from moe_cluster.actors.remote import own_ip
     from moe_cluster.actors.supervisor import Supervisor
 
     config, model, name = checked.config, checked.gang.model, f"moe-{secrets.token_hex(3)}"
@@ -58,14 +67,19 @@ async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str
     message_bytes = min(Limits.max_message_bytes, config.max_queued_bytes // 4)
     limits = Limits(message_bytes, max_queued_bytes=config.max_queued_bytes)
     policy = RebalancePolicy(config.rebalance_above, config.rebalance_interval, config.rebalance_window)
-    server = Server(Ports(config.listen, config.port, config.health_port), limits, checked.access)
-    replicas = [Supervisor(checked.gang, f"{name}-slice{number}") for number in range(config.replicas)]
+    here = own_ip() if config.ray_address and config.listen in ("0.0.0.0", "::") else ""
+    server = Server(
+        Ports(config.listen, config.port, config.health_port, config.direct_port, here), limits, checked.access
+    )
+    tls = checked.access.tls is not None
+    ingress = IngressOptions(server.key, tls, config.listen, config.ingress_port, config.batching, config.convoys)
+    replicas = [Supervisor(checked.gang, f"{name}-slice{number}", ingress, limits) for number in range(config.replicas)]
     await server.start(model.name, replicas, dashboard.url)
     if server.health_address:
         log.info("health on %s", server.health_address)
 
     async def keep(replica: Supervisor, started: asyncio.Future[ServiceLayout]) -> None:
-        replica.placements = dict(checked.placements)
+        replica.placements, replica.origins = dict(checked.placements), {i.layer: Origin(model, i) for i in layers}
         started.set_result(await replica.start())
         await replica.keep_running(server.refresh)
 
@@ -78,10 +92,14 @@ async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str
             for replica, started in zip(replicas, starts, strict=True):
                 tasks.create_task(keep(replica, started))
             layout, *_ = await asyncio.gather(*starts)
-            description = Description(model.name, model.model_type, layers, layout.buckets, limits)
-            await server.open(description, layout, None if config.deterministic else policy, config.batching)
+            description = Description(model.name, model.model_type, layers, layout.buckets, limits, checked.fingerprint)
+            await server.open(
+                description, layout, None if config.deterministic else policy, partial(_open_update, config)
+            )
             tasks.create_task(server.keep_balanced())
-            log.info("%d layers on %s", len(layers), layout.mesh)
+            digests = " ".join(f"{info.layer}:{info.weights_digest}" for info in layers)
+            log.info("%d layers on %s, with weights %s", len(layers), layout.mesh, digests)
+            gc.freeze()  # A full collection of what has been imported would stop requests for tens of milliseconds.
             on_ready(server.address)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None
@@ -89,6 +107,15 @@ async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str
         await server.stop()
         for replica in replicas:
             replica.stop()
+
+
+def _open_update(config: ServiceConfig, request: pb.UpdateRequest) -> tuple[Model, str]:
+    """New weights are read as the first were, with the same layers, dtype and rounding."""
+    source = replace(config, model=request.model, revision=request.revision or None, adapter=request.adapter or None)
+    model, fingerprint = open_served(replace(source, load_format="safetensors"))
+    if not config.ray_address:
+        model.download()
+    return model, fingerprint
 
 
 def _stop_on_signals(server: Server, drain_seconds: float, tasks: asyncio.TaskGroup) -> None:

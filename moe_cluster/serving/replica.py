@@ -1,28 +1,31 @@
-"""What the front-end needs of the hosts."""
+"""What the front-end needs of whoever keeps a gang of hosts running."""
 
-from collections.abc import Awaitable, Sequence
-from typing import Protocol
-
-import numpy as np
+from typing import NamedTuple, Protocol
 
 from moe_cluster.balancing.rebalancer import Movable
-from moe_cluster.errors import UnavailableError
+from moe_cluster.calls import LayerInfo
+from moe_cluster.checkpoint import Model
 from moe_cluster.monitoring.profiling import Traceable
+from moe_cluster.serving.gang_link import GangLink
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.steps import Step, StepResult
 
 
-class StepLost(UnavailableError):
-    """Its hosts have gone. It is a `suspect` if they were running it then."""
+class Origin(NamedTuple):
+    """Where a layer's weights come from. During an update, layers differ in this."""
 
-    def __init__(self, reason: str, suspect: bool = True) -> None:
-        super().__init__(reason)
-        self.suspect = suspect
+    model: Model
+    info: LayerInfo
 
 
 class Replica(Movable, Traceable, Protocol):
-    def run(self, step: Step, arrays: Sequence[np.ndarray]) -> Awaitable[StepResult]:
-        """Computes a step's real rows, or raises `StepLost`. Call it only while the replica is ready."""
+    origins: dict[int, Origin]  # by layer
+
+    @property
+    def link(self) -> GangLink | None:
+        """To its hosts, while they are ready."""
+
+    async def replace(self, origin: Origin, unchanged: bool) -> None:
+        """Returns once it serves these weights or, if its hosts are down, once the next ones will."""
 
     def status(self) -> pb.Replica:
         """The fields that come from its hosts are missing while these start."""

@@ -1,6 +1,7 @@
-"""The gRPC server: its ports, the service, health and reflection."""
+"""The front-end: its gRPC and direct ports, the service, health and reflection."""
 
 import asyncio
+import itertools
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,12 +15,17 @@ from moe_cluster.balancing.load import LoadCounter
 from moe_cluster.balancing.rebalancer import RebalancePolicy, Rebalancer
 from moe_cluster.calls import Description, Limits
 from moe_cluster.errors import ConfigError
+from moe_cluster.monitoring.meters import Meters
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.serving.access import Access
-from moe_cluster.serving.batcher import Batcher
-from moe_cluster.serving.forwarding import Served
+from moe_cluster.serving.direct_sessions import DirectSession
+from moe_cluster.serving.fleet import Fleet
 from moe_cluster.serving.handlers import SERVICE_NAME, Handlers
 from moe_cluster.serving.replica import Replica
+from moe_cluster.serving.updating import Opener, Updater
+from moe_cluster.transport.framing import Connection
+from moe_cluster.transport.listening import Listener, bind
+from moe_cluster.transport.tickets import Pass, new_key
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import to_dict
 from moe_cluster.wire.moe_pb2_dicts import StatusReplyDict
@@ -29,6 +35,7 @@ log = logging.getLogger(__name__)
 LIVENESS = "liveness"  # whatever the hosts' state: or a probe would kill the front-end halfway through a restart
 READINESS = ("readiness", health.OVERALL_HEALTH, SERVICE_NAME)
 _GRACE_SECONDS = 1
+_READING_SECONDS = 0.25  # that clients get for their last replies. They drop the hosts once the front-end has gone.
 _HEALTH_MESSAGE_BYTES = 4096
 
 
@@ -37,6 +44,8 @@ class Ports:
     host: str = "127.0.0.1"
     port: int = 0  # 0: any free one
     health_port: int | None = None  # plaintext, with nothing but health on it
+    direct_port: int = 0
+    own_ip: str = ""  # at which clients may reach this very front-end, if its address stands for several
 
 
 class Server:
@@ -50,29 +59,39 @@ class Server:
         self.health_address = (
             None if ports.health_port is None else self._listen(ports.host, ports.health_port, _HEALTH_MESSAGE_BYTES)
         )
+        self.key, self._own_ip, self._turns = new_key(), ports.own_ip, itertools.count()  # The key signs tickets.
+        try:
+            bound = bind("127.0.0.1" if ports.host == "localhost" else ports.host, ports.direct_port)
+        except OSError:
+            where = f"{ports.host}:{ports.direct_port}"
+            raise ConfigError(
+                f"cannot listen on {where}; choose another --direct-port, or 0 for any free one"
+            ) from None
+        self._direct = Listener(bound, self.key, access.tls is not None, self._welcome)
+        self._connections: set[Connection] = set()
 
     async def start(self, model: str, replicas: Sequence[Replica], dashboard: str = "") -> None:
         """Answers health and status from now on, and other calls with `UNAVAILABLE` until `open`."""
-        self._replicas = replicas
-        self._handlers = Handlers(replicas, self._limits, pb.StatusReply(model=model, dashboard=dashboard))
+        self._fleet = Fleet(replicas, Meters())
+        about = pb.StatusReply(model=model, dashboard=dashboard)
+        self._handlers = Handlers(self._fleet, self._limits, about, self._offer)
         self._grpc[0].add_generic_rpc_handlers([self._handlers.handlers(self._access)])
         reflection.enable_server_reflection((SERVICE_NAME, health.SERVICE_NAME, reflection.SERVICE_NAME), self._grpc[0])
         await self._health.set(LIVENESS, health_pb2.HealthCheckResponse.SERVING)
         await self.refresh()
         for server in self._grpc:
             await server.start()
+        await self._direct.start()
 
     async def open(
-        self,
-        description: Description,
-        layout: ServiceLayout,
-        policy: RebalancePolicy | None = RebalancePolicy(),
-        batching: bool = True,
+        self, description: Description, layout: ServiceLayout, policy: RebalancePolicy | None, opener: Opener
     ) -> None:
         """Without a `policy`, experts never move."""
-        load, forwarding = LoadCounter(layout), self._handlers.forwarding
-        self._handlers.rebalancer = Rebalancer(description, layout, load, self._replicas, policy) if policy else None
-        forwarding.served = Served(description, Batcher(self._replicas, layout, load, forwarding.meters, batching))
+        fleet, handlers = self._fleet, self._handlers
+        fleet.load = load = LoadCounter(layout, fleet.collect)
+        handlers.rebalancer = Rebalancer(description, layout, load, fleet.replicas, policy) if policy else None
+        handlers.updater = Updater(fleet.replicas, handlers.ingress, opener)
+        handlers.ingress.serve(description)
         await self.refresh()
 
     async def keep_balanced(self) -> None:
@@ -82,30 +101,47 @@ class Server:
 
     async def refresh(self) -> None:
         """Call it whenever a replica has become ready, or ceased to be."""
-        forwarding, states = self._handlers.forwarding, health_pb2.HealthCheckResponse
-        if forwarding.served:
-            forwarding.served.batcher.replicas_changed()
-        ready = forwarding.served and forwarding.served.batcher.ready and not forwarding.admission.draining
+        self._fleet.refresh()
+        ready, states = self._fleet.gangs and not self._fleet.draining, health_pb2.HealthCheckResponse
         for name in READINESS:
             await self._health.set(name, states.SERVING if ready else states.NOT_SERVING)
 
-    def status(self) -> StatusReplyDict:
+    async def status(self) -> StatusReplyDict:
         """As `Client.status`."""
-        return to_dict(self._handlers.status())
+        return to_dict(await self._handlers.status())
 
     async def drain(self, seconds: float) -> None:
-        """Turns new requests away, and waits until the accepted ones have their replies."""
-        admission = self._handlers.forwarding.admission
-        admission.draining = True
+        """Turns new requests away, here and at the hosts, and waits until the accepted ones have their replies."""
+        admission, fleet = self._handlers.ingress.admission, self._fleet
+        admission.draining = fleet.draining = True
         await self.refresh()
         try:
-            await asyncio.wait_for(admission.drained(), seconds)
+            async with asyncio.timeout(seconds):
+                while (
+                    not await fleet.collect(False) or admission.requests or any(r.unanswered for r in fleet.reports())
+                ):
+                    await asyncio.sleep(0.02)
         except TimeoutError:
             log.warning("some requests were still unanswered after %g s; see --drain-timeout", seconds)
+        if any(not connection.closed for connection in self._connections):
+            await asyncio.sleep(_READING_SECONDS)
 
     async def stop(self) -> None:
         await self._health.enter_graceful_shutdown()
+        self._direct.close()
+        for connection in self._connections:
+            connection.close(flush=True)
         await asyncio.gather(*(server.stop(_GRACE_SECONDS) for server in self._grpc))
+
+    def _offer(self, client: int) -> pb.Offer:
+        own, (_, port, certificate) = Pass.issue(self.key, client), self._direct.door
+        offer = pb.Offer(port=port, ip=self._own_ip, certificate=certificate, ticket=own.ticket, secret=own.secret)
+        offer.turn = next(self._turns)
+        return offer
+
+    def _welcome(self, connection: Connection, client: int) -> DirectSession:
+        self._connections = {connection, *(other for other in self._connections if not other.closed)}
+        return DirectSession(connection, self._handlers.ingress, client, self._fleet.watch)
 
     def _listen(self, host: str, port: int, message_bytes: int, credentials: Any = None) -> str:
         server = grpc.aio.server(

@@ -1,1 +1,1 @@
-"""Connections between processes: framing, tokens and TLS. It does not know what the messages mean."""
+"""Connections between processes: frames, tickets, tokens and TLS. It does not know what the frames mean."""

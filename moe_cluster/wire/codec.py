@@ -10,12 +10,12 @@ from google.protobuf.message import DecodeError, Message
 
 from moe_cluster.arrays import FLOATS
 from moe_cluster.calls import Description, LayerInfo, Limits
-from moe_cluster.errors import Error, InvalidArgumentError, error_for
+from moe_cluster.errors import Error, InvalidArgumentError, WeightsChangedError, error_for
 from moe_cluster.spec import Routing
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.fp8 import FP8
 
-_DTYPES = {
+DTYPES = {
     pb.DTYPE_FLOAT32: FLOATS["float32"],
     pb.DTYPE_FLOAT16: FLOATS["float16"],
     pb.DTYPE_BFLOAT16: FLOATS["bfloat16"],
@@ -23,7 +23,7 @@ _DTYPES = {
     pb.DTYPE_INT64: np.dtype(np.int64),
     pb.DTYPE_FLOAT8_ROWS: FP8,
 }
-_CODES = {dtype: code for code, dtype in _DTYPES.items()}
+CODES = {dtype: code for code, dtype in DTYPES.items()}
 _STATUS_NAMES = {status.value[0]: status.name for status in grpc.StatusCode}
 _MOST_DIMENSIONS = 8
 
@@ -38,11 +38,15 @@ def parse(kind: Any, data: Any) -> Any:
 
 def describe_tensor(field: str, array: np.ndarray, tensor: pb.Tensor) -> None:
     """Sets all but its data."""
-    if array.dtype not in _CODES:
+    tensor.dtype = dtype_code(field, array)
+    tensor.shape.extend(array.shape)
+
+
+def dtype_code(field: str, array: np.ndarray) -> Any:
+    if (code := CODES.get(array.dtype)) is None:
         expected = "integers" if field == "topk_ids" else "float32, float16 or bfloat16"
         raise InvalidArgumentError(f"{field}: expected {expected}, got {array.dtype}")
-    tensor.dtype = _CODES[array.dtype]
-    tensor.shape.extend(array.shape)
+    return code
 
 
 def read_tensor(field: str, tensor: pb.Tensor, data: bytes | memoryview | None = None) -> np.ndarray:
@@ -58,7 +62,7 @@ def read_tensor(field: str, tensor: pb.Tensor, data: bytes | memoryview | None =
 
 @functools.lru_cache(maxsize=1024)
 def _dtype_and_size(field: str, code: Any, *shape: int) -> tuple[np.dtype, int]:
-    if (dtype := _DTYPES.get(code)) is None:
+    if (dtype := DTYPES.get(code)) is None:
         raise InvalidArgumentError(f"{field}: expected a known dtype, got {code}")
     # An empty tensor's other dimensions are bounded too, or NumPy would refuse them in words of its own.
     if min(shape, default=0) < 0 or math.prod(size or 1 for size in shape) >= 2**40:
@@ -67,17 +71,24 @@ def _dtype_and_size(field: str, code: Any, *shape: int) -> tuple[np.dtype, int]:
 
 
 def error_reply(id: int, error: Error) -> pb.ForwardReply:
-    return pb.ForwardReply(id=id, error=pb.Error(code=grpc.StatusCode[error.code].value[0], message=str(error)))
+    return pb.ForwardReply(id=id, error=write_error(error))
+
+
+def write_error(error: Error) -> pb.Error:
+    return pb.Error(code=grpc.StatusCode[error.code].value[0], message=str(error))
 
 
 def read_error(error: pb.Error) -> Error:
-    return error_for(_STATUS_NAMES.get(error.code, "UNKNOWN"), error.message)
+    """Of a forward request, for which `FAILED_PRECONDITION` has one meaning."""
+    code = _STATUS_NAMES.get(error.code, "UNKNOWN")
+    return WeightsChangedError(error.message) if code == WeightsChangedError.code else error_for(code, error.message)
 
 
 def read_description(reply: pb.DescribeReply) -> Description:
     fields = to_dict(reply)
     layers = tuple(LayerInfo(**layer | {"routing": Routing(**layer["routing"])}) for layer in fields["layers"])
-    return Description(reply.model, reply.model_type, layers, tuple(reply.buckets), Limits(**fields["limits"]))
+    limits = Limits(**fields["limits"])
+    return Description(reply.model, reply.model_type, layers, tuple(reply.buckets), limits, reply.model_fingerprint)
 
 
 def to_dict(message: Message) -> Any:

@@ -35,7 +35,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ForwardRequest(_message.Message):
-    __slots__ = ("id", "layer", "x", "router_logits", "topk_ids", "topk_weights", "timeout_seconds", "cancel", "impatient")
+    __slots__ = ("id", "layer", "x", "router_logits", "topk_ids", "topk_weights", "timeout_seconds", "cancel", "impatient", "weights_digest")
     ID_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
@@ -45,6 +45,7 @@ class ForwardRequest(_message.Message):
     TIMEOUT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     IMPATIENT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     id: int
     layer: int
     x: Tensor
@@ -54,21 +55,24 @@ class ForwardRequest(_message.Message):
     timeout_seconds: float
     cancel: bool
     impatient: bool
-    def __init__(self, id: _Optional[int] = ..., layer: _Optional[int] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., router_logits: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., cancel: _Optional[bool] = ..., impatient: _Optional[bool] = ...) -> None: ...
+    weights_digest: str
+    def __init__(self, id: _Optional[int] = ..., layer: _Optional[int] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., router_logits: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., cancel: _Optional[bool] = ..., impatient: _Optional[bool] = ..., weights_digest: _Optional[str] = ...) -> None: ...
 
 class ForwardReply(_message.Message):
-    __slots__ = ("id", "y", "queue_seconds", "compute_seconds", "error")
+    __slots__ = ("id", "y", "queue_seconds", "compute_seconds", "error", "weights_digest")
     ID_FIELD_NUMBER: _ClassVar[int]
     Y_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     id: int
     y: Tensor
     queue_seconds: float
     compute_seconds: float
     error: Error
-    def __init__(self, id: _Optional[int] = ..., y: _Optional[_Union[Tensor, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., error: _Optional[_Union[Error, _Mapping]] = ...) -> None: ...
+    weights_digest: str
+    def __init__(self, id: _Optional[int] = ..., y: _Optional[_Union[Tensor, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., weights_digest: _Optional[str] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -79,22 +83,64 @@ class Error(_message.Message):
     def __init__(self, code: _Optional[int] = ..., message: _Optional[str] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("direct",)
+    DIRECT_FIELD_NUMBER: _ClassVar[int]
+    direct: bool
+    def __init__(self, direct: _Optional[bool] = ...) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("model", "model_type", "layers", "buckets", "limits")
+    __slots__ = ("model", "model_type", "layers", "buckets", "limits", "offer", "model_fingerprint")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     BUCKETS_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
+    OFFER_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     model: str
     model_type: str
     layers: _containers.RepeatedCompositeFieldContainer[LayerInfo]
     buckets: _containers.RepeatedScalarFieldContainer[int]
     limits: Limits
-    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ...) -> None: ...
+    offer: Offer
+    model_fingerprint: str
+    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
+
+class Offer(_message.Message):
+    __slots__ = ("port", "ip", "certificate", "ticket", "secret", "turn")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    IP_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    TURN_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    ip: str
+    certificate: str
+    ticket: bytes
+    secret: bytes
+    turn: int
+    def __init__(self, port: _Optional[int] = ..., ip: _Optional[str] = ..., certificate: _Optional[str] = ..., ticket: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., turn: _Optional[int] = ...) -> None: ...
+
+class Routes(_message.Message):
+    __slots__ = ("hosts",)
+    HOSTS_FIELD_NUMBER: _ClassVar[int]
+    hosts: _containers.RepeatedCompositeFieldContainer[Route]
+    def __init__(self, hosts: _Optional[_Iterable[_Union[Route, _Mapping]]] = ...) -> None: ...
+
+class Route(_message.Message):
+    __slots__ = ("gang", "ip", "port", "certificate", "room")
+    GANG_FIELD_NUMBER: _ClassVar[int]
+    IP_FIELD_NUMBER: _ClassVar[int]
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    gang: str
+    ip: str
+    port: int
+    certificate: str
+    room: int
+    def __init__(self, gang: _Optional[str] = ..., ip: _Optional[str] = ..., port: _Optional[int] = ..., certificate: _Optional[str] = ..., room: _Optional[int] = ...) -> None: ...
 
 class LayerInfo(_message.Message):
     __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint", "weights_digest", "checkpoint_digest", "latent")
@@ -237,7 +283,7 @@ class Path(_message.Message):
     def __init__(self, bucket: _Optional[int] = ..., backend: _Optional[str] = ..., exchange: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
 
 class Host(_message.Message):
-    __slots__ = ("rank", "pid", "node", "address", "process_index", "devices", "bytes_read", "compiles", "cache_hits", "channel", "steps", "step_seconds", "memory_used", "memory_limit")
+    __slots__ = ("rank", "pid", "node", "address", "process_index", "devices", "bytes_read", "compiles", "cache_hits", "channel", "steps", "step_seconds", "memory_used", "memory_limit", "ingress")
     RANK_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
     NODE_FIELD_NUMBER: _ClassVar[int]
@@ -252,6 +298,7 @@ class Host(_message.Message):
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_FIELD_NUMBER: _ClassVar[int]
+    INGRESS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     pid: int
     node: str
@@ -266,20 +313,23 @@ class Host(_message.Message):
     step_seconds: float
     memory_used: int
     memory_limit: int
-    def __init__(self, rank: _Optional[int] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., address: _Optional[str] = ..., process_index: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., bytes_read: _Optional[int] = ..., compiles: _Optional[int] = ..., cache_hits: _Optional[int] = ..., channel: _Optional[str] = ..., steps: _Optional[int] = ..., step_seconds: _Optional[float] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ...) -> None: ...
+    ingress: str
+    def __init__(self, rank: _Optional[int] = ..., pid: _Optional[int] = ..., node: _Optional[str] = ..., address: _Optional[str] = ..., process_index: _Optional[int] = ..., devices: _Optional[_Iterable[int]] = ..., bytes_read: _Optional[int] = ..., compiles: _Optional[int] = ..., cache_hits: _Optional[int] = ..., channel: _Optional[str] = ..., steps: _Optional[int] = ..., step_seconds: _Optional[float] = ..., memory_used: _Optional[int] = ..., memory_limit: _Optional[int] = ..., ingress: _Optional[str] = ...) -> None: ...
 
 class LayerLoad(_message.Message):
-    __slots__ = ("layer", "expert_load", "device_load")
+    __slots__ = ("layer", "expert_load", "device_load", "weights_digest")
     LAYER_FIELD_NUMBER: _ClassVar[int]
     EXPERT_LOAD_FIELD_NUMBER: _ClassVar[int]
     DEVICE_LOAD_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     layer: int
     expert_load: _containers.RepeatedScalarFieldContainer[int]
     device_load: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, layer: _Optional[int] = ..., expert_load: _Optional[_Iterable[int]] = ..., device_load: _Optional[_Iterable[int]] = ...) -> None: ...
+    weights_digest: str
+    def __init__(self, layer: _Optional[int] = ..., expert_load: _Optional[_Iterable[int]] = ..., device_load: _Optional[_Iterable[int]] = ..., weights_digest: _Optional[str] = ...) -> None: ...
 
 class Traffic(_message.Message):
-    __slots__ = ("requests", "steps", "tokens", "padding_tokens", "queued_bytes", "queued_tokens", "rerun_steps", "outcomes", "queue_seconds", "step_seconds", "total_seconds")
+    __slots__ = ("requests", "steps", "tokens", "padding_tokens", "queued_bytes", "queued_tokens", "rerun_steps", "outcomes", "queue_seconds", "step_seconds", "total_seconds", "relayed_tokens")
     REQUESTS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -291,6 +341,7 @@ class Traffic(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TOTAL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RELAYED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     requests: int
     steps: int
     tokens: int
@@ -302,7 +353,8 @@ class Traffic(_message.Message):
     queue_seconds: Histogram
     step_seconds: Histogram
     total_seconds: Histogram
-    def __init__(self, requests: _Optional[int] = ..., steps: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., rerun_steps: _Optional[int] = ..., outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., queue_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., total_seconds: _Optional[_Union[Histogram, _Mapping]] = ...) -> None: ...
+    relayed_tokens: int
+    def __init__(self, requests: _Optional[int] = ..., steps: _Optional[int] = ..., tokens: _Optional[int] = ..., padding_tokens: _Optional[int] = ..., queued_bytes: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., rerun_steps: _Optional[int] = ..., outcomes: _Optional[_Iterable[_Union[Outcome, _Mapping]]] = ..., queue_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., step_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., total_seconds: _Optional[_Union[Histogram, _Mapping]] = ..., relayed_tokens: _Optional[int] = ...) -> None: ...
 
 class Outcome(_message.Message):
     __slots__ = ("code", "count")
@@ -389,3 +441,27 @@ class Move(_message.Message):
     expert: int
     device: int
     def __init__(self, expert: _Optional[int] = ..., device: _Optional[int] = ...) -> None: ...
+
+class UpdateRequest(_message.Message):
+    __slots__ = ("model", "revision", "adapter")
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    model: str
+    revision: str
+    adapter: str
+    def __init__(self, model: _Optional[str] = ..., revision: _Optional[str] = ..., adapter: _Optional[str] = ...) -> None: ...
+
+class UpdateProgress(_message.Message):
+    __slots__ = ("layer", "weights_digest", "skipped", "done", "total")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FIELD_NUMBER: _ClassVar[int]
+    DONE_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    weights_digest: str
+    skipped: bool
+    done: int
+    total: int
+    def __init__(self, layer: _Optional[int] = ..., weights_digest: _Optional[str] = ..., skipped: _Optional[bool] = ..., done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...

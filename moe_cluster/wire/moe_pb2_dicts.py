@@ -17,6 +17,7 @@ class ForwardRequestDict(TypedDict):
     timeout_seconds: float
     cancel: bool
     impatient: bool
+    weights_digest: str
 
 class ForwardReplyDict(TypedDict):
     id: int
@@ -24,13 +25,14 @@ class ForwardReplyDict(TypedDict):
     queue_seconds: float
     compute_seconds: float
     error: ErrorDict
+    weights_digest: str
 
 class ErrorDict(TypedDict):
     code: int
     message: str
 
 class DescribeRequestDict(TypedDict):
-    pass
+    direct: bool
 
 class DescribeReplyDict(TypedDict):
     model: str
@@ -38,6 +40,26 @@ class DescribeReplyDict(TypedDict):
     layers: list[LayerInfoDict]
     buckets: list[int]
     limits: LimitsDict
+    offer: OfferDict
+    model_fingerprint: str
+
+class OfferDict(TypedDict):
+    port: int
+    ip: str
+    certificate: str
+    ticket: bytes
+    secret: bytes
+    turn: int
+
+class RoutesDict(TypedDict):
+    hosts: list[RouteDict]
+
+class RouteDict(TypedDict):
+    gang: str
+    ip: str
+    port: int
+    certificate: str
+    room: int
 
 class LayerInfoDict(TypedDict):
     layer: int
@@ -125,11 +147,13 @@ class HostDict(TypedDict):
     step_seconds: float
     memory_used: int
     memory_limit: int
+    ingress: str
 
 class LayerLoadDict(TypedDict):
     layer: int
     expert_load: list[int]
     device_load: list[int]
+    weights_digest: str
 
 class TrafficDict(TypedDict):
     requests: int
@@ -143,6 +167,7 @@ class TrafficDict(TypedDict):
     queue_seconds: HistogramDict
     step_seconds: HistogramDict
     total_seconds: HistogramDict
+    relayed_tokens: int
 
 class OutcomeDict(TypedDict):
     code: str
@@ -186,3 +211,15 @@ class LayerPlanDict(TypedDict):
 class MoveDict(TypedDict):
     expert: int
     device: int
+
+class UpdateRequestDict(TypedDict):
+    model: str
+    revision: str
+    adapter: str
+
+class UpdateProgressDict(TypedDict):
+    layer: int
+    weights_digest: str
+    skipped: bool
+    done: int
+    total: int

@@ -35,6 +35,7 @@ class MoeClusterStub:
     UNAUTHENTICATED     the service wants the metadata `authorization: Bearer TOKEN`
     PERMISSION_DENIED   the call needs the admin token
     INTERNAL            the request kept losing its hosts, or the service has a fault; do not retry
+    FAILED_PRECONDITION the request named other weights than are served, or an admin call cannot be honoured
     DEADLINE_EXCEEDED, CANCELLED
     """
 
@@ -74,6 +75,11 @@ class MoeClusterStub:
                 request_serializer=moe__cluster_dot_v1_dot_moe__pb2.RebalanceRequest.SerializeToString,
                 response_deserializer=moe__cluster_dot_v1_dot_moe__pb2.RebalanceReply.FromString,
                 _registered_method=True)
+        self.Update = channel.unary_stream(
+                '/moe_cluster.v1.MoeCluster/Update',
+                request_serializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateRequest.SerializeToString,
+                response_deserializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateProgress.FromString,
+                _registered_method=True)
 
 
 class MoeClusterServicer:
@@ -86,6 +92,7 @@ class MoeClusterServicer:
     UNAUTHENTICATED     the service wants the metadata `authorization: Bearer TOKEN`
     PERMISSION_DENIED   the call needs the admin token
     INTERNAL            the request kept losing its hosts, or the service has a fault; do not retry
+    FAILED_PRECONDITION the request named other weights than are served, or an admin call cannot be honoured
     DEADLINE_EXCEEDED, CANCELLED
     """
 
@@ -106,7 +113,7 @@ class MoeClusterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Describe(self, request, context):
-        """What is served. It never changes while the server runs.
+        """What is served. Only `Update` changes it, and then only the model's name and the layers' weights.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -129,6 +136,15 @@ class MoeClusterServicer:
     def Rebalance(self, request, context):
         """Moves experts to even out the recent load, and returns when every replica serves with them. It needs the admin
         token. If the call ends sooner, or fails, each layer is either moved or as it was.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Update(self, request, context):
+        """Replaces the weights with others of the same shapes and formats, a layer at a time, while requests are answered.
+        It sends a message for each layer, and ends when every replica serves them all. It needs the admin token. If the
+        call ends sooner, or fails, each layer is either new or as it was.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -167,6 +183,11 @@ def add_MoeClusterServicer_to_server(servicer, server):
                     request_deserializer=moe__cluster_dot_v1_dot_moe__pb2.RebalanceRequest.FromString,
                     response_serializer=moe__cluster_dot_v1_dot_moe__pb2.RebalanceReply.SerializeToString,
             ),
+            'Update': grpc.unary_stream_rpc_method_handler(
+                    servicer.Update,
+                    request_deserializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateRequest.FromString,
+                    response_serializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateProgress.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'moe_cluster.v1.MoeCluster', rpc_method_handlers)
@@ -185,6 +206,7 @@ class MoeCluster:
     UNAUTHENTICATED     the service wants the metadata `authorization: Bearer TOKEN`
     PERMISSION_DENIED   the call needs the admin token
     INTERNAL            the request kept losing its hosts, or the service has a fault; do not retry
+    FAILED_PRECONDITION the request named other weights than are served, or an admin call cannot be honoured
     DEADLINE_EXCEEDED, CANCELLED
     """
 
@@ -340,6 +362,33 @@ class MoeCluster:
             '/moe_cluster.v1.MoeCluster/Rebalance',
             moe__cluster_dot_v1_dot_moe__pb2.RebalanceRequest.SerializeToString,
             moe__cluster_dot_v1_dot_moe__pb2.RebalanceReply.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Update(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/moe_cluster.v1.MoeCluster/Update',
+            moe__cluster_dot_v1_dot_moe__pb2.UpdateRequest.SerializeToString,
+            moe__cluster_dot_v1_dot_moe__pb2.UpdateProgress.FromString,
             options,
             channel_credentials,
             insecure,

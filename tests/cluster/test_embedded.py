@@ -3,9 +3,9 @@
 import ipaddress
 import json
 import re
-import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +14,8 @@ import pytest
 import torch
 
 import moe_cluster
+from moe_cluster.transport.dialing import BlockingConnection, Door
+from moe_cluster.transport.tickets import Pass, new_key
 from tests.checkpoints import block_output
 from tests.reference import row_error
 from tests.service import COMMAND, Service, is_running, wait_until
@@ -42,6 +44,7 @@ def test_every_token_count_is_right_and_nothing_compiles_after_ready(service, ti
     assert [host["process_index"] for host in before] == [1, 0]
     for tokens in range(1, 35):
         tiny.check(service.client, tokens, layer=1 + tokens % 2)
+    assert service.client.status()["traffic"]["relayed_tokens"] == 0
     assert [host["compiles"] for host in service.replica()["hosts"]] == [host["compiles"] for host in before] != [0, 0]
 
 
@@ -94,8 +97,8 @@ def test_every_socket_is_on_loopback_and_a_stranger_on_the_step_channel_is_refus
     assert all((getattr(address, "ipv4_mapped", None) or address).is_loopback for address in addresses), addresses
 
     ip, _, port = service.replica()["hosts"][0]["channel"].rpartition(":")
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection((ip, int(port)))
+    with pytest.raises(ConnectionError):
+        BlockingConnection(Door(ip, int(port)), Pass.issue(new_key(), 0), time.monotonic() + 20)
     tiny.check(service.client, 3)
 
 
@@ -111,11 +114,12 @@ def test_a_lost_host_loses_no_call_and_the_whole_gang_comes_back_from_the_cache(
     old = service.replica()
     hosts = [psutil.Process(host["pid"]) for host in old["hosts"]]
     hosts[1].suspend()  # so that the fault meets a step in flight
-    in_flight = service.client.submit(1, tiny.rows(5))
+    in_flight = [service.client.submit(1, tiny.rows(5)) for _ in hosts]  # one at each
     wait_until(lambda: service.client.status()["traffic"]["queued_bytes"])
     hosts[1].kill()
 
-    assert row_error(in_flight.result(timeout=120), block_output(tiny.blocks[1], tiny.rows(5))) < 1e-4
+    for future in in_flight:
+        assert row_error(future.result(timeout=120), block_output(tiny.blocks[1], tiny.rows(5))) < 1e-4
     assert service.replica()["generation"] == old["generation"] + 1
     assert re.search("host . (died|failed)", service.replica()["last_error"])
 
@@ -128,7 +132,8 @@ def test_sigterm_finishes_what_was_accepted_and_ends_no_other_cluster(service, t
     with Service(tiny.folder, "--layers", 1) as other:
         ours, host = service.family(), psutil.Process(service.replica()["hosts"][0]["pid"])
         host.suspend()
-        accepted = service.client.submit(1, tiny.rows(5))
+        relayed = moe_cluster.Client(service.address, transport="grpc")
+        accepted = relayed.submit(1, tiny.rows(5))
         wait_until(lambda: service.client.status()["traffic"]["queued_bytes"])
         service.process.terminate()
         wait_until(lambda: service.client.status()["draining"])

@@ -23,7 +23,18 @@ def test_a_stuck_host_is_noticed_with_no_traffic_at_all(tiny):
 def test_two_replicas_lose_no_request_to_a_short_run_of_chaos(tmp_path):
     if reason := unavailable():
         pytest.skip(reason)
-    flags = "--faults", "3", "--kinds", "kill-0", "link", "node-1", "--step-timeout", "6", "--log", tmp_path / "log"
+    flags = (
+        "--faults",
+        "3",
+        "--kinds",
+        "kill-in-update",
+        "link",
+        "node-1",
+        "--step-timeout",
+        "6",
+        "--log",
+        tmp_path / "log",
+    )
     result = subprocess.run([sys.executable, "-m", "benchmarks.chaos", *flags], capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr + (tmp_path / "log").read_text()
 

@@ -1,21 +1,23 @@
-"""A real gRPC server on loopback, in front of a replica that needs no device."""
+"""A real front-end on loopback, with replicas that need no device."""
 
 import asyncio
 import threading
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from moe_cluster import AsyncClient, Client, Description, LayerInfo, Limits
+from moe_cluster import AsyncClient, CheckpointError, Client, Description, LayerInfo, Limits
+from moe_cluster.balancing.rebalancer import RebalancePolicy
 from moe_cluster.planning.buckets import bucket_ladder
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.serving.access import Access
 from moe_cluster.serving.server import Ports, Server
+from moe_cluster.serving.station import IngressOptions
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.frames import write_frame
+from moe_cluster.wire.messages import write_message
 from tests.service import wait_until
+from tests.serving.hosts import Adder, Weights
 
 SPEC = LayerSpec(hidden=16, num_experts=8, routing=Routing(3), experts=ExpertSpec(16), dtype="float32")
 LIMITS = Limits(max_message_bytes=1 << 18, max_request_tokens=3000, max_queued_bytes=2 << 20)
@@ -25,66 +27,62 @@ def rows(tokens, seed=0):
     return np.random.default_rng(seed).normal(size=(tokens, SPEC.hidden)).astype(np.float32)
 
 
-class Adder:
-    """Answers `x + layer`, records its steps, and holds each until `open` is set."""
-
-    def __init__(self):
-        self.steps, self.open = [], threading.Event()
-        self.ready, self.placements, self.failure = True, {}, lambda step, x: None
-        self.open.set()
-
-    async def run(self, step, arrays):
-        self.steps.append(SimpleNamespace(**step._asdict(), tokens=len(arrays[0])))
-        await asyncio.to_thread(self.open.wait)
-        if failure := self.failure(step, arrays[0]):
-            raise failure
-        return arrays[0] + np.float32(step.layer), np.zeros((1, 8), np.int32), np.zeros(0, np.int32)
-
-    async def trace(self, until):
-        await until()
-        return [b"rank 0"]
-
-    def status(self):
-        return pb.Replica(state="ready", generation=1)
-
-
 class Front:
-    def __init__(self, replicas=1, ports=Ports(), limits=LIMITS, access=Access()):
-        self.replicas, self.loop = [Adder() for _ in range(replicas)], asyncio.new_event_loop()
-        self.replica = self.replicas[0]
+    def __init__(self, replicas=1, ports=Ports(), limits=LIMITS, access=Access(), transport="auto", **options):
+        """`options` are `hosts` in each replica, `layers`, `hosts_listen`, and those of `IngressOptions`."""
+        self.transport, self.loop, self.updates = transport, asyncio.new_event_loop(), {}
+        self.hosts_listen, self.broken_error = (
+            options.pop("hosts_listen", "127.0.0.1"),
+            CheckpointError("a.safetensors"),
+        )
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
-        self.run(self._start(ports, limits, access))
-        self.address = self.server.address
-        self.client = Client(self.address, timeout=60)
+        self.run(self._start(replicas, ports, limits, access, **options))
+        self.address, self.replica, self._clients = self.server.address, self.replicas[0], []
+        self.client = self.connect(timeout=60)
+
+    def connect(self, **options):
+        self._clients.append(Client(self.address, **{"transport": self.transport} | options))
+        return self._clients[-1]
 
     def run(self, coroutine):
         return asyncio.run_coroutine_threadsafe(coroutine, self.loop).result(60)
 
     def traffic(self):
-        return self.run(self._status())["traffic"]
+        return self.run(self.server.status())["traffic"]
 
     def set_ready(self, ready, replica=0):
-        self.replicas[replica].ready = ready
-        self.run(self.server.refresh())
+        if ready != self.replicas[replica].ready:
+            self.run(self.replicas[replica].start() if ready else self.replicas[replica].stop())
 
-    def close(self):
+    def stop(self):
+        self.run(self.server.stop())
         for replica in self.replicas:
             replica.open.set()
-        self.client.close()
-        self.run(self.server.stop())
+            self.run(replica.stop())
+
+    def close(self):
+        for client in self._clients:
+            client.close()
+        self.stop()
+        self.run(asyncio.sleep(0))
         self.loop.call_soon_threadsafe(self.loop.stop)
 
-    async def _status(self):
-        return self.server.status()
+    def open_update(self, request):
+        return self.updates[request.model], ""
 
-    async def _start(self, ports, limits, access):
-        buckets = bucket_ladder(SPEC.routing.top_k, MeshShape(), 128)
-        self.description = Description("tiny", "test", tuple(LayerInfo.of(n, SPEC) for n in (1, 3)), buckets, limits)
+    async def _start(self, replicas, ports, limits, access, hosts=1, layers=(1, 3), fingerprint="", shift=0, **options):
+        mesh = MeshShape(attn_dp=hosts)
+        buckets = bucket_ladder(SPEC.routing.top_k, mesh, 128)
+        self.weights = Weights([LayerInfo.of(layer, SPEC) for layer in layers], shift)
+        self.description = Description("tiny", "test", self.weights.infos, buckets, limits, fingerprint)
+        self.layout = ServiceLayout(mesh, buckets, 1, dict.fromkeys(layers, np.arange(8)))
         self.server = Server(ports, limits, access)
+        ingress = IngressOptions(self.server.key, access.tls is not None, **options)
+        self.replicas = [Adder(self, hosts, ingress) for _ in range(replicas)]
         await self.server.start("tiny", self.replicas)
-        await self.server.open(
-            self.description, ServiceLayout(MeshShape(), buckets, 1, dict.fromkeys((1, 3), np.arange(8)))
-        )
+        for replica in self.replicas:
+            await replica.start()
+        await self.server.open(self.description, self.layout, RebalancePolicy(), self.open_update)
 
 
 def hold(front):
@@ -96,13 +94,22 @@ def hold(front):
 
 
 def request(id, layer, x):
-    return pb.ForwardRequest.FromString(write_frame(pb.ForwardRequest(id=id, layer=layer), {"x": x}))
+    return pb.ForwardRequest.FromString(write_message(pb.ForwardRequest(id=id, layer=layer), {"x": x}))
+
+
+@pytest.fixture(params=["direct", "grpc"])
+def transport(request):
+    """Every test that has a server runs over both. One that does not use our client overrides this with `ONCE`."""
+    return request.param
+
+
+ONCE = pytest.mark.parametrize("transport", ["auto"])
 
 
 @pytest.fixture
-def make_front():
+def make_front(transport):
     made = []
-    yield lambda *arguments, **options: made.append(Front(*arguments, **options)) or made[-1]
+    yield lambda *arguments, **options: made.append(Front(*arguments, transport=transport, **options)) or made[-1]
     for front in made:
         front.close()
 
@@ -113,10 +120,12 @@ def front(make_front):
 
 
 @pytest.fixture(params=["forward", "submit", "async"])
-def call(request):
+def call(request, transport):
     """`call(address, client's options)` is a `forward` through each of the three ways in."""
 
     def bind(address, **options):
+        options.setdefault("transport", transport)
+
         async def asynchronous(*arguments, **keywords):
             async with AsyncClient(address, **options) as client:
                 return await client.forward(*arguments, **keywords)

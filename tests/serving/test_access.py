@@ -34,7 +34,7 @@ def test_only_a_known_token_is_served_and_none_reaches_a_log(make_front, call, c
         assert "0123456789" not in str(caught.value)
     assert front.replica.steps == []
     assert [len(call(front.address, token=token)(1, rows(1))) for token in (OLD, NEW, ADMIN)] == [1, 1, 1]
-    assert "0123456789" not in caplog.text + repr(Access((OLD,), (ADMIN,))) + str(front.server.status())
+    assert "0123456789" not in caplog.text + repr(Access((OLD,), (ADMIN,))) + str(front.run(front.server.status()))
 
 
 def test_every_call_in_the_schema_is_guarded_and_health_is_open(make_front):
@@ -81,13 +81,13 @@ def test_tls_with_a_token_and_plaintext_health_beside_it(make_front, authority, 
 
 def test_mutual_tls_serves_only_its_own_authoritys_clients(make_front, authority, tmp_path):
     front = make_front(access=Access(tls=authority.issue("127.0.0.1", trusts=authority)))
-    with moe_cluster.Client(front.address, tls=authority.issue("engine", trusts=authority)) as client:
+    with front.connect(tls=authority.issue("engine", trusts=authority)) as client:
         assert len(client.forward(1, rows(2))) == 2
         with pytest.raises(moe_cluster.PermissionDeniedError):
             client.profile(1)
     for tls in (Tls(authority.file), Authority(tmp_path / "other").issue("engine", trusts=authority)):
         with (
-            moe_cluster.Client(front.address, tls=tls, retries=False) as client,
+            front.connect(tls=tls, retries=False) as client,
             pytest.raises(moe_cluster.UnavailableError),
         ):
             client.forward(1, rows(2))

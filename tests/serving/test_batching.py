@@ -29,7 +29,7 @@ def test_every_bucket_makes_pairs_a_multiple_of_16_and_shards_evenly(top_k, shar
 
 
 def test_a_lone_request_runs_while_another_client_sits_idle(front):
-    with moe_cluster.Client(front.address) as idle:
+    with front.connect() as idle:
         idle.submit(1, rows(0)).result()  # its stream stays open
         np.testing.assert_array_equal(front.client.forward(3, rows(1)), rows(1) + 3)
     assert [(step.bucket, step.tokens) for step in front.replica.steps] == [(16, 1)]
@@ -37,7 +37,7 @@ def test_a_lone_request_runs_while_another_client_sits_idle(front):
 
 def test_requests_of_one_layer_and_source_merge_across_clients(front):
     hold(front)
-    clients = [moe_cluster.Client(front.address) for _ in range(4)]
+    clients = [front.connect() for _ in range(4)]
     futures = [client.submit(3, rows(n + 1, seed=n)) for n, client in enumerate(clients)]
     others = [clients[0].submit(1, rows(2)), clients[1].submit(3, rows(5), router_logits=np.zeros((5, 8)))]
     release(front, requests=6)
@@ -87,16 +87,15 @@ def test_expired_and_cancelled_requests_never_reach_a_step(front):
 def test_a_client_that_goes_away_takes_its_requests_along(front):
     hold(front)
     before = front.traffic()["queued_bytes"]
-    with moe_cluster.Client(front.address) as leaving:
+    with front.connect() as leaving:
         abandoned = leaving.submit(3, rows(9))
         wait_until(lambda: front.traffic()["queued_bytes"] > before)
     wait_until(lambda: front.traffic()["queued_bytes"] == before)
     assert isinstance(abandoned.exception(), moe_cluster.CancelledError)
 
 
-def test_a_failed_step_fails_its_calls_and_not_the_next(front):
-    front.replica.failure = lambda *_: KeyError()
-    with pytest.raises(moe_cluster.InternalError):
-        front.client.forward(1, rows(300))
-    front.replica.failure = lambda *_: None
-    np.testing.assert_array_equal(front.client.forward(1, rows(2)), rows(2) + 1)
+def test_without_batching_no_step_is_shared(make_front):
+    front = make_front(hosts=2, batching=False)
+    futures = [front.client.submit(3, rows(tokens)) for tokens in range(1, 9)]
+    assert [len(future.result()) for future in futures] == list(range(1, 9))
+    assert front.traffic()["steps"] == 8

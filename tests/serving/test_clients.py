@@ -91,7 +91,7 @@ def test_one_client_shared_by_threads(front):
 
 def test_the_async_client_runs_calls_together_and_withdraws_a_cancelled_one(front):
     async def scenario():
-        async with moe_cluster.AsyncClient(front.address) as client:
+        async with moe_cluster.AsyncClient(front.address, transport=front.transport) as client:
             assert await client.describe() == front.client.describe() == front.description
             front.replica.open.clear()
             tasks = [asyncio.create_task(client.forward(1, rows(n))) for n in (1, 2, 4, 8)]
@@ -110,7 +110,7 @@ def test_the_async_client_runs_calls_together_and_withdraws_a_cancelled_one(fron
 
 
 def test_a_server_that_is_not_there_is_unavailable(front, forward):
-    front.run(front.server.stop())
+    front.stop()
     with pytest.raises(moe_cluster.UnavailableError, match=front.address):
         forward(1, rows(1), timeout=1)
 
@@ -126,7 +126,7 @@ def test_a_silent_peer_cannot_outlast_the_deadline():
 
 @pytest.mark.parametrize("timeout", [None, float("inf")])
 def test_no_time_limit(front, timeout):
-    with moe_cluster.Client(front.address, timeout=timeout) as client:
+    with front.connect(timeout=timeout) as client:
         assert len(client.forward(1, rows(2))) == len(client.submit(1, rows(2)).result()) == 2
 
 
@@ -148,5 +148,5 @@ def test_fp8_rows_are_rounded_once_each_way(front, call, tokens):
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_fp8_hides_no_bad_value(front, value):
-    with moe_cluster.Client(front.address, fp8=True) as client, pytest.raises(ValueError, match=r"finite.* token 1"):
+    with front.connect(fp8=True) as client, pytest.raises(ValueError, match=r"finite.* token 1"):
         client.forward(1, with_value(rows(2), value, np.float32))

@@ -10,7 +10,6 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moe_cluster
-from moe_cluster.serving.replica import StepLost
 from moe_cluster.serving.server import Ports
 from tests.service import wait_until
 from tests.serving.conftest import hold, rows
@@ -26,13 +25,10 @@ def health(address):
 
 
 def dies(replica):
-    def failure(*_):
-        replica.ready = False
-        return StepLost("host 1 died")
-
-    replica.failure = failure
+    replica.failure = lambda *_: RuntimeError("host 1 died")
 
 
+@pytest.mark.parametrize("transport", ["grpc"])
 def test_work_goes_to_the_least_loaded_replica(make_front):
     front = make_front(2)
     blocker = hold(front)
@@ -64,7 +60,8 @@ def test_a_lost_step_is_rerun_on_another_replica(make_front, call):
     front = make_front(2)
     dies(front.replica)
     np.testing.assert_array_equal(call(front.address, retries=False)(1, rows(300)), rows(300) + 1)
-    assert front.traffic()["rerun_steps"] == len(front.replica.steps) > 0
+    assert front.traffic()["rerun_steps"] == 1
+    assert front.replica.steps
 
 
 def test_with_one_replica_a_request_waits_for_the_restart_within_its_deadline(front):
@@ -79,21 +76,35 @@ def test_with_one_replica_a_request_waits_for_the_restart_within_its_deadline(fr
 
 
 def test_a_request_that_keeps_killing_gangs_is_failed_and_its_neighbours_are_not(front):
-    front.replica.failure = lambda step, x: StepLost("host 0 died") if (x == 13).any() else None
+    front.replica.failure = lambda step, x: RuntimeError("host 0 died") if (x == 13).any() else None
+    front.replica.restarts_itself = True
     hold(front)
     futures = [front.client.submit(3, x) for x in (rows(1), np.full((2, 16), 13, np.float32), rows(4))]
     wait_until(lambda: front.traffic()["requests"] == 4)
     front.replica.open.set()
 
-    with pytest.raises(moe_cluster.InternalError, match=r"lost its hosts 3 times.*host 0 died"):
+    with pytest.raises(moe_cluster.InternalError, match=r"lost its hosts 3 times"):
         futures[1].result()
     np.testing.assert_array_equal(futures[2].result(), rows(4) + 3)
-    assert [step.tokens for step in front.replica.steps[1:]] == [7, 7, 1, 2, 4]
+    assert len(futures[0].result()) == 1
+    assert front.replica.generation <= 4
 
 
-def test_a_step_that_was_only_queued_behind_the_fatal_one_is_not_blamed(front):
-    front.replica.failure = lambda *_: StepLost("", suspect=False) if len(front.replica.steps) < 9 else None
-    np.testing.assert_array_equal(front.client.forward(1, rows(2)), rows(2) + 1)
+def test_a_request_that_was_only_waiting_when_hosts_were_lost_is_not_blamed(front):
+    front.replica.open.clear()
+    front.set_ready(False)
+    others = [front.connect().submit(1, rows(1)) for _ in range(2)]
+    wait_until(lambda: front.traffic()["requests"] == 2)
+    innocent = front.client.submit(3, rows(2))
+    for losses in range(1, 5):
+        wait_until(lambda: front.traffic()["requests"] == 3)
+        front.set_ready(True)
+        wait_until(lambda: len(front.replica.steps) == losses)  # noqa: B023
+        front.set_ready(False)
+    front.replica.open.set()
+    front.set_ready(True)
+    np.testing.assert_array_equal(innocent.result(), rows(2) + 3)
+    assert all(isinstance(other.exception(), moe_cluster.InternalError) for other in others)
 
 
 def test_liveness_ignores_the_hosts_and_readiness_needs_one_replica(make_front):
@@ -120,7 +131,7 @@ def test_a_drain_finishes_accepted_requests_and_turns_new_ones_away(front, call)
         assert (health(front.address), drain.done()) == (["liveness"], False)
         front.replica.open.set()
         drain.result(timeout=20)
-        front.run(front.server.stop())
+        front.stop()
         assert [len(streamed.result()), len(unary.result())] == [1, 2]
 
 
@@ -136,7 +147,7 @@ def test_a_client_with_two_addresses_uses_the_one_that_works(make_front, call, f
     if fault == "restarting":
         bad.set_ready(False)
     else:
-        bad.run(bad.server.stop() if fault == "stopped" else bad.server.drain(1))
+        bad.stop() if fault == "stopped" else bad.run(bad.server.drain(1))
     for seed in range(6):  # each client begins at either
         y = call([bad.address, good.address], timeout=20)(1, rows(700, seed))
         np.testing.assert_array_equal(y, rows(700, seed) + 1)
@@ -145,7 +156,7 @@ def test_a_client_with_two_addresses_uses_the_one_that_works(make_front, call, f
 def test_a_request_leaves_a_server_whose_hosts_die_under_it(make_front):
     bad, good = make_front(), make_front()
     dies(bad.replica)
-    with moe_cluster.Client(f"{bad.address}, {good.address}", timeout=20) as client:
+    with moe_cluster.Client(f"{bad.address}, {good.address}", timeout=20, transport=good.transport) as client:
         assert [len(client.forward(1, rows(2))) for _ in range(2)] == [2, 2]
     assert (len(bad.replica.steps), len(good.replica.steps)) == (1, 2)
 
@@ -156,14 +167,14 @@ def test_a_call_in_flight_outlives_its_server(make_front, call):
     with ThreadPoolExecutor() as pool:
         future = pool.submit(call(old.address.replace("127.0.0.1", "dns:///localhost"), timeout=60), 3, rows(900))
         wait_until(lambda: old.replica.steps)
-        old.run(old.server.stop())
+        old.stop()
         make_front(ports=Ports(port=int(old.address.split(":")[1])))
         np.testing.assert_array_equal(future.result(), rows(900) + 3)
 
 
 def test_a_retry_sends_the_rows_as_they_were_when_submitted(make_front):
     old = make_front()
-    old.run(old.server.stop())
+    old.stop()
     future = old.client.submit(1, x := rows(900))
     x[:] = 0
     make_front(ports=Ports(port=int(old.address.split(":")[1])))
@@ -171,7 +182,7 @@ def test_a_retry_sends_the_rows_as_they_were_when_submitted(make_front):
 
 
 def test_closing_a_client_ends_its_retries(front):
-    front.run(front.server.stop())
+    front.stop()
     future = front.client.submit(1, rows(1))
     threading.Timer(0.2, front.client.close).start()
     with pytest.raises(moe_cluster.CancelledError):

@@ -13,10 +13,10 @@ from hypothesis import strategies as st
 
 import moe_cluster
 from moe_cluster.calls import Inputs, check_call
-from moe_cluster.wire import frames
+from moe_cluster.wire import messages
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.frames import read_frame, write_frame
-from tests.serving.conftest import SPEC, rows
+from moe_cluster.wire.messages import read_message, write_message
+from tests.serving.conftest import ONCE, SPEC, rows
 
 INFO = moe_cluster.LayerInfo.of(1, SPEC)
 lengths = pytest.mark.parametrize("scale", [1, pytest.param(100, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
@@ -31,7 +31,7 @@ def tensors(draw):
 
 def is_clean(data):
     try:
-        call = check_call(INFO, read_frame(pb.ForwardRequest, data).inputs())
+        call = check_call(INFO, read_message(pb.ForwardRequest, data).inputs())
     except moe_cluster.InvalidArgumentError as error:
         assert str(error).startswith((*Inputs._fields, "message"))
         return False
@@ -45,7 +45,7 @@ def damaged(count, seed):
     for tokens in (0, 2, 600):
         x, ids = rows(tokens), np.zeros((tokens, 3), np.int64)
         for routing in ({}, {"router_logits": x[:, :8]}, {"topk_ids": ids, "topk_weights": x[:, :3]}):
-            wholes.append(write_frame(pb.ForwardRequest(id=5, layer=1, timeout_seconds=60), {"x": x, **routing}))
+            wholes.append(write_message(pb.ForwardRequest(id=5, layer=1, timeout_seconds=60), {"x": x, **routing}))
     wholes += [pb.ForwardRequest.FromString(whole).SerializeToString() for whole in wholes]
     for _ in range(count):
         data = bytearray(rng.choice(wholes))
@@ -76,12 +76,13 @@ def test_damaged_requests_are_read_as_protobuf_reads_them_or_refused(scale):
                 whole = pb.ForwardRequest.FromString(data)
             except DecodeError:
                 pytest.fail("accepted what protobuf refuses")
-            ours = read_frame(pb.ForwardRequest, data)
+            ours = read_message(pb.ForwardRequest, data)
             assert (ours.message.id, ours.message.layer) == (whole.id, whole.layer)
             assert ours.tensor("x").tobytes() == whole.x.data
     assert 0.05 < clean / (5000 * scale) < 0.95
 
 
+@ONCE
 @lengths
 def test_a_server_answers_or_refuses_damaged_requests_and_keeps_nothing(front, scale):
     codes = set()
@@ -100,22 +101,22 @@ def test_a_server_answers_or_refuses_damaged_requests_and_keeps_nothing(front, s
 @pytest.mark.parametrize("tokens", [0, 3, 5000])
 def test_our_frames_are_plain_protobuf(dtype, tokens):
     x = rows(tokens).astype(dtype)[:, ::2]
-    ours = write_frame(pb.ForwardReply(id=3), {"y": x})
+    ours = write_message(pb.ForwardReply(id=3), {"y": x})
     theirs = pb.ForwardReply.FromString(ours)
     assert (theirs.id, list(theirs.y.shape), theirs.y.data) == (3, [tokens, 8], x.tobytes())
     for data in (ours, theirs.SerializeToString()):
-        np.testing.assert_array_equal(read_frame(pb.ForwardReply, data).answer(), x)
+        np.testing.assert_array_equal(read_message(pb.ForwardReply, data).outcome().y, x)
 
 
 def test_nothing_is_allocated_for_a_large_tensor_or_an_endless_shape():
-    large = write_frame(pb.ForwardRequest(), {"x": rows(100_000)})
-    shape = frames._head(pb.Tensor.SHAPE_FIELD_NUMBER, 6_000_000) + bytes(6_000_000)
-    endless = frames._head(pb.ForwardRequest.X_FIELD_NUMBER, len(shape)) + shape
+    large = write_message(pb.ForwardRequest(), {"x": rows(100_000)})
+    shape = messages._head(pb.Tensor.SHAPE_FIELD_NUMBER, 6_000_000) + bytes(6_000_000)
+    endless = messages._head(pb.ForwardRequest.X_FIELD_NUMBER, len(shape)) + shape
     tracemalloc.start()
     try:
-        assert read_frame(pb.ForwardRequest, large).inputs().x.shape == (100_000, 16)
+        assert read_message(pb.ForwardRequest, large).inputs().x.shape == (100_000, 16)
         with pytest.raises(moe_cluster.InvalidArgumentError, match="besides its tensors' data"):
-            read_frame(pb.ForwardRequest, endless)
+            read_message(pb.ForwardRequest, endless)
         assert tracemalloc.get_traced_memory()[1] < 100_000
     finally:
         tracemalloc.stop()

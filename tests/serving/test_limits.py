@@ -1,6 +1,7 @@
 """One client's excess is refused by name, and costs the others nothing."""
 
 import dataclasses
+import itertools
 import queue
 import time
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 import moe_cluster
+from moe_cluster.wire import fp8
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
 from tests.service import wait_until
 from tests.serving.conftest import LIMITS, hold, request, rows
@@ -19,7 +21,7 @@ def test_a_greedy_client_gets_half_the_queue_and_another_is_served_after_one_of_
     futures = [front.client.submit(3, rows(3000)) for _ in range(6)]
     with pytest.raises(moe_cluster.ResourceExhaustedError, match=r"its share.*max_queued_bytes"):
         futures.pop().result()
-    with moe_cluster.Client(front.address) as modest:
+    with front.connect() as modest:
         future = modest.submit(1, rows(3000))
         wait_until(lambda: front.traffic()["requests"] == 7)
         front.replica.open.set()
@@ -32,7 +34,7 @@ def test_a_greedy_client_gets_half_the_queue_and_another_is_served_after_one_of_
 
 def test_many_clients_cannot_pass_the_queues_limit(front):
     front.set_ready(False)
-    clients = [moe_cluster.Client(front.address) for _ in range(11)]
+    clients = [front.connect() for _ in range(11)]
     futures = [client.submit(1, rows(3000)) for client in clients]
     (refused,) = wait_until(lambda: [future for future in futures if future.done()])
     assert "the queue is full (max_queued_bytes" in str(refused.exception())
@@ -93,6 +95,7 @@ def test_once_a_clients_requests_expire_in_the_queue_its_newest_go_first(front):
         future.add_done_callback(lambda done: order.append(len(done.result())))
     with pytest.raises(moe_cluster.DeadlineExceededError):
         front.client.submit(3, rows(1), timeout=0.3).result()
+    wait_until(lambda: front.traffic()["queued_tokens"] == 30)
     front.replica.open.set()
     wait_until(lambda: len(order) == 2)
     assert order == [20, 10]
@@ -102,7 +105,31 @@ def test_outcomes_and_latencies_are_counted(front, call):
     forward = call(front.address)
     forward(1, rows(300))
     with pytest.raises(moe_cluster.InvalidArgumentError):
-        forward(2, rows(1))
+        forward(1, rows(1)[:, 1:])
     traffic = front.traffic()
     assert traffic["outcomes"] == [{"code": "INVALID_ARGUMENT", "count": 1}, {"code": "OK", "count": 1}]
     assert [sum(traffic[f"{name}_seconds"]["counts"]) for name in ("queue", "step", "total")] == [1, 3, 1]
+
+
+def test_grpc_streams_that_never_read_their_replies_lose_their_room(front):
+    options, closing = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)], queue.SimpleQueue()
+    channels = [grpc.insecure_channel(front.address, options) for _ in range(8)]
+    streams = []
+    for channel in channels:
+        sent = itertools.chain((request(id, 1, rows(1000)) for id in range(20)), iter(closing.get, None))
+        streams.append(MoeClusterStub(channel).ForwardStream(sent))
+    wait_until(lambda: front.traffic()["queued_bytes"] > 0.8 * LIMITS.max_queued_bytes, 20)
+    time.sleep(1.5)
+    np.testing.assert_array_equal(front.connect(retries=False).forward(3, rows(3000)), rows(3000) + 3)
+    for channel in channels:
+        closing.put(None)
+        channel.close()
+    wait_until(lambda: front.traffic()["queued_bytes"] == 0, 20)
+
+
+def test_rows_that_grow_past_the_queue_are_split_by_our_client_and_refused_as_too_large_otherwise(make_front, call):
+    front = make_front(limits=dataclasses.replace(LIMITS, max_queued_bytes=1 << 20, max_request_tokens=65536))
+    x = np.ones((13000, 16), np.float32)
+    np.testing.assert_array_equal(call(front.address, fp8=True, retries=False)(1, x), x + 1)
+    with grpc.insecure_channel(front.address) as channel, pytest.raises(grpc.RpcError, match="too large"):
+        MoeClusterStub(channel).Forward(request(0, 1, fp8.pack(x)))

@@ -15,7 +15,9 @@ from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import read_tensor
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
 from tests.service import wait_until
-from tests.serving.conftest import LIMITS, request, rows
+from tests.serving.conftest import LIMITS, ONCE, request, rows
+
+pytestmark = ONCE
 
 
 @pytest.fixture
@@ -24,7 +26,7 @@ def channel(front):
         yield channel
 
 
-def test_the_stubs_are_current():
+def test_the_stubs_are_current(transport):
     assert subprocess.run([sys.executable, "tools/generate_stubs.py", "--check"]).returncode == 0
 
 
@@ -91,7 +93,7 @@ def test_reflection_gives_the_schema(channel):
 
 def test_while_the_hosts_start_status_answers_and_calls_are_unavailable(front):
     async def start():
-        await (server := Server(Ports(), LIMITS)).start("loading", front.replicas)
+        await (server := Server(Ports(), LIMITS)).start("loading", [])
         return server
 
     server = front.run(start())

@@ -2,13 +2,10 @@
 
 import asyncio
 
-import numpy as np
 import pytest
 
 import moe_cluster
-from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.serving.access import Access
-from moe_cluster.spec import MeshShape
 
 TOKEN, ADMIN = "client-" * 4, "admin-" * 4
 
@@ -26,10 +23,6 @@ def test_it_needs_the_admin_token(make_front):
 
 
 def test_a_service_without_a_policy_refuses(front):
-    front.run(
-        front.server.open(
-            front.description, ServiceLayout(MeshShape(), (16,), 1, dict.fromkeys((1, 3), np.arange(8))), policy=None
-        )
-    )
+    front.run(front.server.open(front.description, front.layout, None, front.open_update))
     with pytest.raises(moe_cluster.Error, match=r"FAILED_PRECONDITION.*--deterministic"):
         front.client.rebalance()

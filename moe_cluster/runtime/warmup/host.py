@@ -23,6 +23,7 @@ from moe_cluster.spec import SOURCES, Source
 from moe_cluster.wire.steps import Step, shard_rows
 
 if TYPE_CHECKING:
+    from moe_cluster.checkpoint import Model
     from moe_cluster.runtime.host import Runtime
 
 
@@ -44,7 +45,11 @@ class Candidates:
 class Warmup:
     """Every host must make the same calls in the same order."""
 
-    def __init__(self, runtime: Runtime, placements: Mapping[int, np.ndarray]) -> None:
+    def __init__(
+        self, runtime: Runtime, placements: Mapping[int, np.ndarray], models: Mapping[int, Model] | None = None
+    ) -> None:
+        """`models` says where a layer's weights are, if an update has moved them from the runtime's own model."""
+        self._models = models or {}
         self.progress = (0, 0)  # how much of the running stage is done, and its total
         self._runtime, self._sharding, self._placements = runtime, runtime.sharding, placements
         self._probes: dict[int, probe.Probe] = {}
@@ -67,7 +72,7 @@ class Warmup:
         self._runtime.settle_kernel()
         for done, (layer, spec) in enumerate(model.specs.items()):
             self.progress = done, len(model.specs)
-            reader = model.reader(layer)
+            reader = self._models.get(layer, model).reader(layer)
             if with_probe and layer in self._sharding.distinct_layers:
                 reader = self._probes[layer] = probe.Probe(reader, spec, self._sharding.plan.fp8_dispatch)
             self._runtime.load(layer, reader, self._placements.get(layer))

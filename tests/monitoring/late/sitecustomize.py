@@ -1,4 +1,4 @@
-"""On PYTHONPATH, makes each step reach JAX's process 1 late."""
+"""On PYTHONPATH, makes each step start late on JAX's process 1."""
 
 import sys
 import time
@@ -6,13 +6,12 @@ import time
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import jax
 
-    from moe_cluster.serving.channel import HostEnd
+    from moe_cluster.runtime.host import Runtime
 
-    usual = HostEnd.receive
+    usual = Runtime.start
 
-    def receive(channel):
-        received = usual(channel)
+    def start(*arguments):
         time.sleep(0.1 * jax.process_index())
-        return received
+        return usual(*arguments)
 
-    HostEnd.receive = receive
+    Runtime.start = start

@@ -1,4 +1,4 @@
-"""Forward requests and replies as bytes, with their tensors' data kept out of protobuf.
+"""gRPC's forward requests and replies as bytes, with their tensors' data kept out of protobuf.
 
 Protobuf would copy the rows twice on the way in and three times on the way out, and would expand a shape of a hundred
 million dimensions before we could count them. So the data are cut out as views, and it parses the few bytes left.
@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from moe_cluster.calls import Inputs
-from moe_cluster.errors import InvalidArgumentError
+from moe_cluster.errors import Error, InvalidArgumentError
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import describe_tensor, parse, read_error, read_tensor
+from moe_cluster.wire.direct import Reply
 
 _SMALL = 32 << 10  # bytes, up to which protobuf's own copies cost less than our Python
 _MOST_FIELDS = 64
@@ -24,7 +25,7 @@ _TENSORS = {
 }
 
 
-class Frame(NamedTuple):
+class Parsed(NamedTuple):
     message: Any
     data: Mapping[str, memoryview]  # by field, for the tensors whose data are not in the message
     size: int
@@ -37,14 +38,14 @@ class Frame(NamedTuple):
             raise InvalidArgumentError("x: expected a tensor, got none")
         return Inputs(**{field: self.tensor(field) for field in Inputs._fields if self.message.HasField(field)})
 
-    def answer(self) -> np.ndarray:
-        """A reply's `y`. Raises its error, if it holds one."""
-        if self.message.HasField("error"):
-            raise read_error(self.message.error)
-        return self.tensor("y")
+    def outcome(self) -> Reply | Error:
+        """What a `ForwardReply` holds."""
+        if (reply := self.message).HasField("error"):
+            return read_error(reply.error)
+        return Reply(self.tensor("y"), reply.queue_seconds, reply.compute_seconds, reply.weights_digest)
 
 
-def write_frame(message: Any, tensors: Mapping[str, np.ndarray]) -> bytes:
+def write_message(message: Any, tensors: Mapping[str, np.ndarray]) -> bytes:
     """Fills `message`'s tensors in. Large data follow it as second instances of their fields, which parsers merge."""
     tail: list[Any] = []
     for field, array in tensors.items():
@@ -58,10 +59,10 @@ def write_frame(message: Any, tensors: Mapping[str, np.ndarray]) -> bytes:
     return b"".join([message.SerializeToString(), *tail])
 
 
-def read_frame(kind: Any, whole: Any) -> Frame:
+def read_message(kind: Any, whole: Any) -> Parsed:
     if not isinstance(whole, bytes) or len(whole) <= _SMALL:
         message = parse(kind, whole)
-        return Frame(message, {}, len(whole))
+        return Parsed(message, {}, len(whole))
     rest: list[Any] = []
     data = {}
     for number, field, value in _fields(memoryview(whole)):
@@ -76,7 +77,7 @@ def read_frame(kind: Any, whole: Any) -> Frame:
                 rest += [_head(number, len(inner)), inner]
     if sum(map(len, rest)) > _SMALL:
         raise InvalidArgumentError(f"message: expected at most {_SMALL} bytes besides its tensors' data")
-    return Frame(parse(kind, b"".join(rest)), data, len(whole))
+    return Parsed(parse(kind, b"".join(rest)), data, len(whole))
 
 
 def _fields(data: memoryview) -> Iterator[tuple[int, memoryview, memoryview | None]]:

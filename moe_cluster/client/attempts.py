@@ -1,0 +1,48 @@
+"""A call's deadline, and the pauses between its tries."""
+
+import logging
+import random
+import time
+
+from moe_cluster.errors import DeadlineExceededError, UnavailableError
+
+log = logging.getLogger(__name__)
+
+_FOR_EVER = 365 * 86400.0  # gRPC wants a finite time.
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_WARN_AT = 6  # pauses in a row, which is two or three seconds
+
+
+class Attempts:
+    __slots__ = ("_addresses", "_timeout", "deadline", "failures", "losses", "retries")
+
+    def __init__(self, timeout: float | None, addresses: int, retries: bool) -> None:
+        self._timeout = _FOR_EVER if timeout is None else min(timeout, _FOR_EVER)
+        self.deadline = time.monotonic() + self._timeout
+        self._addresses, self.retries = addresses, retries
+        self.failures = 0  # in a row
+        self.losses = 0  # of the hosts that its rows were sent straight to
+
+    def left(self) -> float:
+        if not (seconds := self.deadline - time.monotonic()) > 0:
+            raise self.error()
+        return seconds
+
+    def error(self) -> DeadlineExceededError:
+        return DeadlineExceededError(f"no answer within {self._timeout:g} s")
+
+    @property
+    def looking_round(self) -> bool:
+        """A request looks round for a server that is ready, and only then waits at one."""
+        return self.retries and self.failures <= self._addresses
+
+    def pause_after(self, error: UnavailableError) -> float:
+        """Seconds until the next try. Raises `error` if there is to be none."""
+        self.failures += 1
+        pauses = self.failures - self._addresses  # Each address is first tried at once.
+        pause = random.uniform(0.5, 1) * min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(pauses, 10)) * (pauses > 0)
+        if not self.retries or time.monotonic() + pause + _FIRST_PAUSE >= self.deadline:
+            raise error
+        if pauses == _WARN_AT:
+            log.warning("%s; trying until the call's %g s are up", error, self._timeout)
+        return pause

@@ -1,0 +1,119 @@
+"""A client's addresses as one model: which of them hold a layer, and whose turn it is."""
+
+import asyncio
+import random
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from moe_cluster.calls import Description, LayerInfo
+from moe_cluster.client.settings import Dialing
+from moe_cluster.client.upstream import Upstream
+from moe_cluster.errors import ConfigError, UnavailableError
+
+_STRAGGLER_SECONDS = 1.0  # for which the other addresses are awaited, once one has answered
+_ENGINE_RUN = 4  # calls for ever later layers, which show that the caller is walking through the model
+_SHAPES = "hidden", "num_experts", "width", "routing", "activation", "shared_width"
+
+
+class Pool:
+    def __init__(self, dialing: Dialing) -> None:
+        self.upstreams = [Upstream(address, dialing) for address in dialing.addresses]
+        self.checked: list[Description | None] = []  # the descriptions that were last seen to agree
+        self._turn = random.randrange(len(self.upstreams))
+        self._last_layer, self._run = -1, 0
+
+    def turn(self, layer: int = -1) -> int:
+        """Calls take turns. An engine stays where it is, so that it can travel in a convoy."""
+        if layer > self._last_layer:
+            self._run += 1
+        else:
+            self._turn, self._run = self._turn + (self._run < _ENGINE_RUN), 0
+        self._last_layer = layer
+        return self._turn
+
+    def pick(self, turn: int, layer: int | None = None) -> tuple[Upstream, int] | None:
+        """One that is known to hold the layer, passing over those that have just failed; and a turn among its gangs."""
+        holders = self.upstreams if layer is None else [one for one in self.upstreams if layer in one.layers]
+        if len(holders) < 2:
+            return (holders[0], turn) if holders else None
+        now = time.monotonic()
+        good = [one for one in holders if one.shunned_until <= now] or [min(holders, key=lambda u: u.shunned_until)]
+        return good[turn % len(good)], turn // len(good)
+
+    def is_ready(self, upstream: Upstream) -> bool:
+        """Whether a request can go there without anything being asked or checked first."""
+        return upstream.fresh_until > time.monotonic() and any(upstream.description is seen for seen in self.checked)
+
+    async def holder(self, layer: int, turn: int) -> tuple[Upstream, int]:
+        """A ready one. Raises `InvalidArgumentError` only if every address has said that it lacks the layer."""
+        if not self.checked or (picked := self.pick(turn, layer)) is None:
+            failures = await some_of([one.connect() for one in self.upstreams])
+            whole = self.describe()
+            if (picked := self.pick(turn, layer)) is None:
+                if failures:
+                    raise UnavailableError(f"no address that answers has layer {layer}; {failures[0]}")
+                whole.layer(layer)
+        assert picked
+        now = time.monotonic()
+        for one in self.upstreams:  # Those that were down at first are asked again, and nobody waits for them.
+            if one.description is None and one.shunned_until <= now:
+                one.connect()
+        if not picked[0].fresh_until:
+            await asyncio.shield(picked[0].connect())
+        elif picked[0].fresh_until <= now:
+            picked[0].connect()  # The old offer serves meanwhile.
+        if not self.is_ready(picked[0]):
+            self.describe().layer(layer)
+        if layer not in picked[0].layers:
+            raise UnavailableError(f"{picked[0].address} no longer has layer {layer}")
+        return picked
+
+    def describe(self) -> Description:
+        """What the addresses that have answered serve between them. Refuses different models."""
+        known = [(one.address, one.description) for one in self.upstreams if one.description]
+        layers: dict[int, tuple[str, LayerInfo]] = {}
+        # Weights may differ later, while an update passes from one service to the next. Digests show that.
+        at_first = not self.checked
+        (address, first), names = known[0], {address: description.model for address, description in known}
+        for other, description in known:
+            fields: tuple[str, ...] = ("model_type", "model_fingerprint") if at_first else ("model_type",)
+            _require_same(names, (address, first), (other, description), fields)
+            _require_same(names, (address, first.layers[0]), (other, description.layers[0]), ("hidden",))
+            for info in description.layers:
+                fields = (*_SHAPES, "router_fingerprint") if at_first else _SHAPES
+                _require_same(names, layers.setdefault(info.layer, (other, info)), (other, info), fields)
+        self.checked = [description for _, description in known]
+        return replace(first, layers=tuple(layers[number][1] for number in sorted(layers)))
+
+
+async def some_of(tasks: Sequence[asyncio.Task[Any]]) -> list[BaseException]:
+    """Waits for all, but not for long once one has succeeded. Returns the failures, or raises if none succeeded."""
+    pending: Iterable[asyncio.Task[Any]] = tasks
+
+    def failure(task: asyncio.Task[Any]) -> BaseException | None:
+        return (
+            UnavailableError("an address has not answered") if not task.done() or task.cancelled() else task.exception()
+        )
+
+    while pending and all(map(failure, tasks)):
+        _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+    if pending:
+        await asyncio.wait(pending, timeout=_STRAGGLER_SECONDS)
+    failures = [error for error in map(failure, tasks) if error]
+    lasting = [error for error in failures if not isinstance(error, UnavailableError | TimeoutError)]
+    if lasting or len(failures) == len(tasks):
+        raise (lasting or failures)[0]
+    return failures
+
+
+def _require_same(names: dict[str, str], one: tuple[str, Any], other: tuple[str, Any], fields: Iterable[str]) -> None:
+    for field in fields:
+        ours, theirs = getattr(one[1], field), getattr(other[1], field)
+        if ours != theirs and "" not in (ours, theirs):  # Random weights and older servers have no fingerprints.
+            where = f"layer {one[1].layer}'s " if isinstance(one[1], LayerInfo) else "the "
+            raise ConfigError(
+                f"{one[0]} serves {names[one[0]]} and {other[0]} serves {names[other[0]]}, which are different models: "
+                f"{where}{field} is {ours} at one and {theirs} at the other"
+            )

@@ -1,0 +1,19 @@
+"""How rows that entered at one host reach the other hosts that hold their token shard."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from moe_cluster.layer.devices import index_along, sum_over
+from moe_cluster.layer.plan import Plan
+
+
+def from_first_copy(arrays: list[Array], plan: Plan) -> list[Array]:
+    """Every device that holds a token shard gets the first one's values. The others may have been given anything."""
+    axes, by_token = plan.roles.token_copies, plan.token_sharding.spec
+
+    def on_device(own: list[Array]) -> list[Array]:
+        is_first = index_along(axes, plan) == 0
+        return [sum_over(jnp.where(is_first, array, 0), axes, plan).astype(array.dtype) for array in own]
+
+    return jax.shard_map(on_device, mesh=plan.mesh, in_specs=(by_token,), out_specs=by_token, check_vma=False)(arrays)

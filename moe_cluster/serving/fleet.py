@@ -1,0 +1,75 @@
+"""The front-end's view of all its replicas: which of them take rows, and what their hosts have counted."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+
+from moe_cluster.balancing.load import LoadCounter
+from moe_cluster.balancing.tally import read_report
+from moe_cluster.monitoring.meters import Meters
+from moe_cluster.serving.gang_link import GangLink
+from moe_cluster.serving.replica import Replica
+from moe_cluster.transport.framing import Connection
+from moe_cluster.wire import direct, hosts_pb2
+from moe_cluster.wire import moe_pb2 as pb
+
+_REPORT_SECONDS = 0.5  # for which hosts' reports are awaited. A frozen host's last one then stands.
+
+
+class Fleet:
+    def __init__(self, replicas: Sequence[Replica], meters: Meters) -> None:
+        self.replicas, self.meters = replicas, meters
+        self.load: LoadCounter | None = None  # until the service opens
+        self.gangs: list[GangLink] = []  # that take rows
+        self.draining = False
+        self.on_change: Callable[[], object] = list
+        self._watchers: set[Connection] = set()
+        self._routes = b""
+
+    @property
+    def links(self) -> list[GangLink]:
+        return [link for replica in self.replicas if (link := replica.link) and not link.failure]
+
+    def refresh(self) -> None:
+        """Call it whenever a replica has become ready, or ceased to be."""
+        links = self.links if self.load else []
+        for link in links:
+            link.on_report, link.on_change = self._count, self.refresh
+        self.gangs = [link for link in links if not link.silent] or links
+        routes = pb.Routes(hosts=[host.route for link in self.gangs for host in link.takers if host.route.port])
+        if (message := routes.SerializeToString()) != self._routes:
+            self._routes = message
+            for connection in self._open_watchers():
+                connection.send(direct.ROUTES, 0, [message])
+        self.on_change()
+
+    def watch(self, connection: Connection) -> None:
+        """Tells a client where the hosts are, now and whenever that changes."""
+        self._watchers = self._open_watchers() | {connection}
+        connection.send(direct.ROUTES, 0, [self._routes])
+
+    async def collect(self, count: bool = True) -> bool:
+        """Brings the meters up to date, and with `count` the experts' load too. Returns whether all hosts reported."""
+        order = hosts_pb2.Order(count=count, drain=self.draining)
+        orders = [asyncio.create_task(link.order(order)) for link in self.links]
+        try:
+            return not (orders and (await asyncio.wait(orders, timeout=_REPORT_SECONDS))[1])
+        finally:
+            for task in orders:
+                task.exception() if task.done() else task.cancel()  # A loss is reported elsewhere.
+
+    async def steps(self) -> int:
+        await self.collect(count=False)
+        return self.meters.steps
+
+    def reports(self) -> list[hosts_pb2.Report]:
+        """The last from each host that is serving."""
+        return [host.report for link in self.links for host in link.hosts]
+
+    def _open_watchers(self) -> set[Connection]:
+        return {connection for connection in self._watchers if not connection.closed}
+
+    def _count(self, report: hosts_pb2.Report) -> None:
+        self.meters.add(pb.Traffic.FromString(report.traffic))
+        for layer in report.layers:
+            assert self.load
+            self.load.add(*read_report(layer))

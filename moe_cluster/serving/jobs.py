@@ -1,0 +1,33 @@
+"""A request that an ingress has accepted, and what takes it from there."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from moe_cluster.calls import Call
+from moe_cluster.errors import Error
+from moe_cluster.wire.direct import Envelope, Reply
+
+RESTARTING = "the hosts are restarting"
+
+
+@dataclass(eq=False, slots=True)
+class Job:
+    call: Call
+    envelope: Envelope
+    arrived: float
+    deadline: float
+    finish: Callable[["Job", Reply | Error], None]  # Only the first call counts.
+    on_start: Callable[[], object] | None = None  # It is called as each of the job's steps begins.
+
+
+class Outlet(Protocol):
+    """Where an ingress puts its jobs: the relay at the front-end, and the stepper on a host."""
+
+    @property
+    def ready(self) -> bool: ...
+
+    def add(self, job: Job) -> None: ...
+
+    def withdraw(self, job: Job) -> None:
+        """Drops whatever of the job is not yet in a step."""

@@ -1,0 +1,45 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Order(_message.Message):
+    __slots__ = ("count", "drain", "version")
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    DRAIN_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    count: bool
+    drain: bool
+    version: int
+    def __init__(self, count: _Optional[bool] = ..., drain: _Optional[bool] = ..., version: _Optional[int] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("traffic", "vitals", "layers", "unanswered", "step", "step_seconds")
+    TRAFFIC_FIELD_NUMBER: _ClassVar[int]
+    VITALS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    UNANSWERED_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    traffic: bytes
+    vitals: bytes
+    layers: _containers.RepeatedCompositeFieldContainer[LayerReport]
+    unanswered: int
+    step: int
+    step_seconds: float
+    def __init__(self, traffic: _Optional[bytes] = ..., vitals: _Optional[bytes] = ..., layers: _Optional[_Iterable[_Union[LayerReport, _Mapping]]] = ..., unanswered: _Optional[int] = ..., step: _Optional[int] = ..., step_seconds: _Optional[float] = ...) -> None: ...
+
+class LayerReport(_message.Message):
+    __slots__ = ("layer", "pairs", "sampled_slots", "placement")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    PAIRS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    PLACEMENT_FIELD_NUMBER: _ClassVar[int]
+    layer: int
+    pairs: bytes
+    sampled_slots: bytes
+    placement: bytes
+    def __init__(self, layer: _Optional[int] = ..., pairs: _Optional[bytes] = ..., sampled_slots: _Optional[bytes] = ..., placement: _Optional[bytes] = ...) -> None: ...

@@ -1,0 +1,87 @@
+"""Rows that enter at several hosts, and a model whose layers are spread over several services."""
+
+import random
+
+import numpy as np
+import pytest
+
+import moe_cluster
+from tests.service import wait_until
+from tests.serving.conftest import hold, rows
+
+
+def test_calls_are_spread_over_the_hosts_and_a_large_one_is_cut_across_them(make_front):
+    front = make_front(hosts=4)
+    for _ in range(4):
+        front.client.forward(1, rows(1))
+    assert sorted(step.rank for step in front.replica.steps) == [0, 1, 2, 3]
+    np.testing.assert_array_equal(front.client.forward(3, rows(127)), rows(127) + 3)
+    assert sorted(step.tokens for step in front.replica.steps[4:]) == [31, 32, 32, 32]
+
+
+def test_a_bad_value_is_named_by_its_place_in_the_whole_request(make_front):
+    (x := rows(500))[444, 0] = np.nan
+    with pytest.raises(moe_cluster.InvalidArgumentError, match="for token 444"):
+        make_front(hosts=4).client.forward(1, x)
+
+
+def test_relayed_rows_share_a_step_with_those_that_came_straight(front):
+    hold(front)
+    futures = [front.connect(transport=way).submit(3, rows(2)) for way in ("grpc", "direct", "direct")]
+    wait_until(lambda: front.traffic()["queued_tokens"] == 6)
+    front.replica.open.set()
+    assert [len(future.result()) for future in futures] == [2, 2, 2]
+    assert [step.tokens for step in front.replica.steps] == [1, 6]
+
+
+def test_every_answer_is_right_through_a_deep_tree_of_hosts(make_front):
+    front, rng = make_front(hosts=23), random.Random(0)
+    clients = [front.connect() for _ in range(3)]
+    asked = [(rng.choice([1, 3]), rows(rng.choice([1, 1, 5, 40, 400]), seed)) for seed in range(150)]
+    futures = [rng.choice(clients).submit(layer, x) for layer, x in asked]
+    for future in futures[::7]:
+        future.cancel()
+    for (layer, x), future in zip(asked, futures, strict=True):
+        if not future.cancelled():
+            np.testing.assert_array_equal(future.result(), x + layer)
+    assert {step.rank for step in front.replica.steps} == set(range(23))
+    assert all(step.bucket * 3 % 16 == 0 for step in front.replica.steps)
+    wait_until(lambda: front.traffic()["queued_tokens"] == front.traffic()["queued_bytes"] == 0, 20)
+
+
+def test_rows_at_a_frozen_host_go_to_another_replica_once_it_is_silent(make_front):
+    front = make_front(2)
+    front.replica.open.clear()
+    futures = [front.client.submit(1, rows(2)) for _ in range(2)]
+    wait_until(lambda: front.replica.steps)
+
+    async def fall_silent():
+        front.replica.link.silent = True
+        await front.server.refresh()
+
+    front.run(fall_silent())
+    later = [front.client.submit(3, rows(1)) for _ in range(4)]
+    assert [len(future.result(20)) for future in later] == [1] * 4
+    front.set_ready(False)
+    assert [len(future.result(20)) for future in futures] == [2, 2]
+
+
+def test_each_call_goes_to_a_service_that_has_its_layer(make_front, call):
+    fronts = make_front(layers=(1, 2)), make_front(layers=(2, 5))
+    addresses = [front.address for front in fronts]
+    for layer in (5, 1, 2):
+        np.testing.assert_array_equal(call(addresses)(layer, rows(2)), rows(2) + layer)
+    with moe_cluster.Client(addresses) as client:
+        assert [info.layer for info in client.describe().layers] == [1, 2, 5]
+    with pytest.raises(moe_cluster.InvalidArgumentError, match=r"one of \[1, 2, 5\], got 3"):
+        call(addresses)(3, rows(1))
+    fronts[1].stop()
+    with pytest.raises(moe_cluster.UnavailableError, match="no address that answers has layer 5"):
+        call(addresses, retries=False)(5, rows(1))
+
+
+def test_services_of_different_models_are_refused_by_name(make_front, call):
+    ours, other = make_front(layers=(1,), fingerprint="aa"), make_front(layers=(2,), fingerprint="bb")
+    with pytest.raises(moe_cluster.ConfigError, match=f"{ours.address} serves tiny and {other.address}.*aa.*bb"):
+        call([ours.address, other.address])(1, rows(1))
+    assert ours.replica.steps == []
