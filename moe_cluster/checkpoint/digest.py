@@ -39,7 +39,7 @@ def digest_layer(reader: CheckpointReader, transposed: bool) -> Digests:
     spec, stored = reader.spec, reader.stored
     served, checkpoint, stored_formats = hashlib.sha256(), hashlib.sha256(), set()
     for array in vars(reader.router()).values():
-        served.update(b"-" if array is None else b"".join(_hash(array)))
+        served.update(b"-" if array is None else _short_hash(array.astype(np.float32, copy=False).tobytes()))
     for members, expert_spec in ((stored.experts, spec.experts), ([stored.shared], spec.shared)):
         if expert_spec is None:
             continue
@@ -92,8 +92,8 @@ def _sample(
     by_columns = transposed and not matrix.format.quantised
     rows = outputs if by_columns else outputs[run(len(outputs), inputs)]
     columns = run(inputs, len(outputs)) if by_columns else slice(0, inputs)
-    part = matrix.read(reader.tensors, index, slice(rows[0], rows[-1] + 1), columns)
-    values = (part.decode() if part.format.quantised else part.values)[:: rows.step]
+    part = reader.tensors, index, slice(rows[0], rows[-1] + 1), columns
+    values = (matrix.read(*part).decode() if matrix.format.quantised else matrix.values.read(*part))[:: rows.step]
     yield values.T if by_columns else values
     if (bias := matrix.read_bias(reader.tensors, index, slice(outputs[0], outputs[-1] + 1))) is not None:
         yield bias[:: outputs.step]
@@ -102,10 +102,15 @@ def _sample(
 def _hash(values: np.ndarray) -> tuple[bytes, bytes]:
     """Of the values rounded to bfloat16; and of the exact values, where they differ from those."""
     rounded = values.astype(ml_dtypes.bfloat16, copy=False)
-    coarse = hashlib.sha256(rounded.tobytes()).digest()
+    coarse = _short_hash(rounded.tobytes())
     if rounded is values or (exact := values.astype(np.float32).tobytes()) == rounded.astype(np.float32).tobytes():
         return coarse, b""
-    return coarse, hashlib.sha256(exact).digest()
+    return coarse, _short_hash(exact)
+
+
+def _short_hash(data: bytes) -> bytes:
+    """SHA-1 is about twice as quick as SHA-256. A sample is no defence against a forger in any case."""
+    return hashlib.sha1(data, usedforsecurity=False).digest()
 
 
 def _comparable(format: WeightFormat) -> str:

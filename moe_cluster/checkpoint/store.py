@@ -73,11 +73,11 @@ class FolderStore:
             raise unreadable(path, error) from error
 
     def read(self, name: str, start: int, stop: int) -> bytes:
-        return _read_file(os.path.join(self.folder, name), start, stop)
+        return _read_file(f"{self.folder}/{name}", start, stop)
 
     def stamp(self, name: str) -> Stamp:
         try:
-            return stamp_file(os.path.join(self.folder, name))
+            return stamp_file(f"{self.folder}/{name}")
         except OSError as error:
             raise unreadable(self.folder / name, error) from error
 
@@ -210,8 +210,11 @@ def _hub_errors(where: str) -> Iterator[None]:
 
 def _read_file(path: str, start: int, stop: int) -> bytes:
     try:
-        with open(path, "rb", buffering=0) as file:
-            return _exactly(os.pread(file.fileno(), stop - start, start), stop - start, path)
+        file = os.open(path, os.O_RDONLY)  # A digest makes thousands of short reads, and `open` takes longer than one.
+        try:
+            return _exactly(os.pread(file, stop - start, start), stop - start, path)
+        finally:
+            os.close(file)
     except OSError as error:
         raise unreadable(Path(path), error) from error
 

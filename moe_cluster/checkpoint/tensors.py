@@ -105,14 +105,10 @@ class Tensors:
         rows, columns = range(height)[part[1]], range(width)[part[2]]
         start = tensor.start + ((part[0] * height + rows.start) * width + columns.start) * dtype.itemsize
         span = ((len(rows) - 1) * width + len(columns)) * dtype.itemsize
-        layout: dict[str, Any] = {
-            "shape": (len(rows), len(columns)),
-            "dtype": dtype,
-            "strides": (width * dtype.itemsize, dtype.itemsize),
-        }
+        size, strides = (len(rows), len(columns)), (width * dtype.itemsize, dtype.itemsize)
         path = self.store.local_path(tensor.file) if len(rows) > 1 and len(columns) < width else None
         if path is None:  # a remote store would charge a request for each row, so the gaps come too
-            array, count = np.ndarray(buffer=self.store.read(tensor.file, start, start + span), **layout), span
+            array, count = np.ndarray(size, dtype, self.store.read(tensor.file, start, start + span), 0, strides), span
         else:
             skip = start % mmap.ALLOCATIONGRANULARITY
             try:
@@ -120,7 +116,7 @@ class Tensors:
                     pages = mmap.mmap(file.fileno(), skip + span, offset=start - skip, access=mmap.ACCESS_READ)
             except (OSError, ValueError) as error:
                 raise unreadable(path, error) from error
-            array = np.ndarray(buffer=pages, offset=skip, **layout).copy()
+            array = np.ndarray(size, dtype, pages, skip, strides).copy()
             count = array.nbytes
         with _counting:
             self.bytes_read += count
