@@ -3,7 +3,7 @@
 from benchmarks.timing import print_table
 from benchmarks.tpu.models import MODELS
 from moe_cluster.formats import WeightFormat
-from moe_cluster.planning.capacity import Question, best_layout
+from moe_cluster.planning.capacity import Question, best_layout, lay_out, report
 from moe_cluster.planning.chips import CHIPS, Slice
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
 from moe_cluster.spec import ExpertSpec, Formats, LayerSpec, MeshShape, Routing
@@ -37,7 +37,19 @@ def scaling() -> None:
     print_table(["Chips", *CHIPS], rows)
 
 
+def feeding() -> None:
+    question, slice = Question([MODELS["DeepSeek-V3"]] * DEEPSEEK_LAYERS, tokens=8192), Slice.parse("v6e:4x8")
+    found = report("", question, lay_out(question, slice, MeshShape(attn_dp=slice.devices)))
+    rows = [
+        [name, *(f"{rate:,.0f}" for rate in fed["stage_tokens_per_second"].values()), f"{fed['share']:.1%}"]
+        for name, fed in (("bfloat16", found["fed"]), ("FP8", found["fed_with_fp8_rows"]))
+    ]
+    print_table(["Rows", *found["fed"]["stage_tokens_per_second"], "Share fed"], rows)
+
+
 if __name__ == "__main__":
     against_published()
     print()
     scaling()
+    print()
+    feeding()

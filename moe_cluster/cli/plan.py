@@ -3,19 +3,25 @@
 import argparse
 import json
 import os
+import re
 
 from moe_cluster.cli.flags import add_settings, parsed_by, whole_number
-from moe_cluster.errors import needs_extra
+from moe_cluster.errors import ConfigError, needs_extra
 from moe_cluster.planning import capacity
-from moe_cluster.planning.chips import Slice
+from moe_cluster.planning.chips import CHIPS, Slice
+from moe_cluster.planning.feeding import Engines
 from moe_cluster.spec import MeshShape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", metavar="MODEL", help="a Hugging Face name, a folder, a config.json or an fsspec URL")
-    add("--tpu", type=parsed_by(Slice.parse), required=True, metavar="CHIP:TOPOLOGY", help="as v6e:4x4")
+    add("--tpu", type=parsed_by(Slice.parse), metavar="CHIP:TOPOLOGY", help="as v6e:4x4; default: compare the chips")
     add("--tokens", type=whole_number(1, 1 << 24), metavar="N", help="in the whole step; default: --max-batch-tokens")
+    batch, trip = Engines.batch, 1e3 * Engines.round_trip_seconds
+    add("--engine-batch", type=whole_number(1, 1 << 24), default=batch, metavar="N", help="streams (%(default)s)")
+    add("--round-trip-ms", type=parsed_by(_amount), default=trip, metavar="MS", help="engine to host (%(default)s)")
+    add("--price-per-chip-hour", type=parsed_by(_prices), default={}, metavar="X", help="or by chip: v5p=4,v6e=3")
     add("--network-gbps", type=whole_number(1), default=100, metavar="N", help="of the front-end (%(default)s)")
     add("--compile", action="store_true", help="run the TPU compiler on one layer, and report its figures")
     add("--json", action="store_true", help="for programs")
@@ -23,7 +29,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_settings(parser, ("mesh", "backend", "exchange", "max_batch_tokens", "spare_slots"))
 
 
+def _amount(text: str) -> float:
+    if not re.fullmatch(r"\d{1,12}\.?\d*|\.\d+", text.strip()):
+        raise ConfigError(f"expected a number such as 2.5, got {text!r}")
+    return float(text)
+
+
+def _prices(text: str) -> dict[str, float]:
+    if "=" not in text:
+        return dict.fromkeys(CHIPS, _amount(text))
+    pairs = [item.partition("=") for item in text.lower().split(",")]
+    if unknown := [chip for chip, _, _ in pairs if chip.strip() not in CHIPS]:
+        raise ConfigError(f"expected CHIP=PRICE for chips among {', '.join(CHIPS)}, got {unknown[0]!r}")
+    return {chip.strip(): _amount(price) for chip, _, price in pairs}
+
+
 def run(options: argparse.Namespace) -> None:
+    if not options.tpu and (options.mesh or options.compile):
+        raise ConfigError(f"--{'mesh' if options.mesh else 'compile'} is for one slice: add --tpu")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a TPU that is here may be serving
     with needs_extra("local"):
         from moe_cluster.checkpoint import ModelOptions, open_model
@@ -31,10 +54,21 @@ def run(options: argparse.Namespace) -> None:
     model = open_model(
         options.model, ModelOptions(options.layers, options.dtype, options.quantize, "dummy", options.revision)
     )
-    tokens = options.tokens or options.max_batch_tokens
     question = capacity.Question(
-        list(model.specs.values()), tokens, options.backend, options.exchange, options.network_gbps, options.spare_slots
+        list(model.specs.values()),
+        options.tokens or options.max_batch_tokens,
+        options.backend,
+        options.exchange,
+        options.network_gbps,
+        options.spare_slots,
+        Engines(options.engine_batch, options.round_trip_ms / 1e3),
+        options.price_per_chip_hour,
     )
+    if not options.tpu:
+        layouts = {name: capacity.smallest_layout(question, chip) for name, chip in CHIPS.items()}
+        reports = {name: capacity.report(model.name, question, one) if one else None for name, one in layouts.items()}
+        print(json.dumps(reports) if options.json else "\n".join(render_comparison(model.name, question, reports)))
+        return
     mesh = options.mesh or MeshShape.default(options.tpu.devices, model.first_spec.num_experts)
     layout = capacity.lay_out(question, options.tpu, mesh)
     report = capacity.report(model.name, question, layout)
@@ -78,13 +112,63 @@ def render(report: capacity.PlanReport) -> list[str]:
         lines.append(f"{row['tokens']:7}  {path:<24}  {sizes}  {1e3 * row['estimated_seconds']:12.3f}  {row['bound']}")
     lines += [
         "",
-        "Tokens per second through all layers",
-        "  the slice, at {tokens} a step: {estimated_tokens_per_second:,.0f} (estimated)".format(**report),
-        "  the front-end's {network_gbps} Gbit/s: {network_tokens_per_second:,.0f}".format(**report),
+        *_render_feeding(report),
+        "",
+        "Clients of plain gRPC go through the front-end, which allows these tokens per second",
+        "  its {network_gbps} Gbit/s: {network_tokens_per_second:,.0f}".format(**report),
         f"  its processor, at {1e6 * report['front_end_step_seconds']:,.0f} µs a step for these hosts: "
         f"{report['front_end_tokens_per_second']:,.0f} (estimated)",
     ]
     if "temp_bytes" in report:
         temp = f"{report['temp_bytes'] / 2**20:,.1f} MiB of temporary HBM"
         lines += ["", f"Compiled for {report['tpu']} at {report['tokens']} tokens: {temp}"]
+    return lines
+
+
+def _render_feeding(report: capacity.PlanReport) -> list[str]:
+    fed, fp8, price = report["fed"], report["fed_with_fp8_rows"], report["price_per_million_tokens"]
+    stages = {
+        "chips": "the chips",
+        "network": "the NICs of {hosts} x {machine_type}, at {host_gbps} Gbit/s".format(**report),
+        "hosts": "the hosts' processors",
+        "sequencer": "the sequencer",
+    }
+    engine = f"An engine with a batch of {report['engine_batch']}, {1e3 * report['round_trip_seconds']:g} ms away"
+    return [
+        "Estimated tokens per second through all layers, at {tokens} a step".format(**report),
+        *(f"  {stages[name]}: {rate:,.0f}" for name, rate in fed["stage_tokens_per_second"].items()),
+        *(
+            f"  {label}: {one['tokens_per_second']:,.0f}, or {one['share']:.1%} of the chips', bound by {one['bound']}"
+            for label, one in (("fed", fed), ("fed with FP8 rows", fp8))
+        ),
+        "",
+        engine,
+        f"  the experts add {1e3 * fed['added_seconds_alone']:,.1f} ms to each token on an idle slice, "
+        f"and {1e3 * fed['added_seconds_full']:,.1f} ms on a full one",
+        f"  {fed['engines']:,} such engines fill it, or more as their own layers take time",
+        f"  a million tokens then take {fed['chip_hours_per_million']:.3g} chip-hours"
+        + ("" if price is None else f", which cost {price:.3g}"),
+    ]
+
+
+def render_comparison(
+    model: str, question: capacity.Question, reports: dict[str, capacity.PlanReport | None]
+) -> list[str]:
+    engines, columns = question.engines, "{:<14}{:>10}{:>7}  {:<10}{:>8}{:>9}{:>9}{:>12}{:>9}"
+    lines = [
+        f"{model}: the smallest slice of each chip, at {question.tokens} tokens a step. These are estimates.",
+        f"Engines have a batch of {engines.batch}, {1e3 * engines.round_trip_seconds:g} ms away. "
+        "Times are added to each token; chip-hours and price are for a million.",
+        "",
+        columns.format("slice", "tokens/s", "fed", "bound by", "engines", "idle ms", "full ms", "chip-hours", "price"),
+    ]
+    for chip, report in reports.items():
+        if report is None:
+            lines.append(f"{chip:<14}none fits")
+            continue
+        fed, price = report["fed"], report["price_per_million_tokens"]
+        rates = f"{fed['tokens_per_second']:,.0f}", f"{fed['share']:.1%}", fed["bound"], fed["engines"]
+        times = f"{1e3 * fed['added_seconds_alone']:,.1f}", f"{1e3 * fed['added_seconds_full']:,.1f}"
+        costs = f"{fed['chip_hours_per_million']:.3g}", "-" if price is None else f"{price:.3g}"
+        lines.append(columns.format(report["tpu"], *rates, *times, *costs))
     return lines

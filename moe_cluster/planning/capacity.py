@@ -1,19 +1,18 @@
 """Answers `moe-cluster plan`: whether a model fits a slice, how to lay it out there, and what to expect of it."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NotRequired, TypedDict
 
 from moe_cluster.planning import sizing
-from moe_cluster.planning.chips import Slice
+from moe_cluster.planning.chips import Chip, Slice
 from moe_cluster.planning.cost import Deployment, candidate_paths
+from moe_cluster.planning.feeding import Engines, Feeding, feed
+from moe_cluster.planning.host_path import MEASURED
 from moe_cluster.planning.layout import expert_shards, weight_bytes
 from moe_cluster.planning.traffic import LANES
 from moe_cluster.spec import LayerSpec, MeshShape
-
-# The front-end's processor time for a step, as `benchmarks.service.hosts` measures it on one core.
-_STEP_SECONDS, _HOST_SECONDS = 68e-6, 35e-6
 
 
 @dataclass(frozen=True)
@@ -24,6 +23,8 @@ class Question:
     exchange: str = "auto"
     network_gbps: float = 100  # of the front-end
     spare_slots: int = 0
+    engines: Engines = Engines()
+    prices: Mapping[str, float] = field(default_factory=dict)  # of a chip for an hour, by chip
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,14 @@ class PlanReport(TypedDict):
     network_tokens_per_second: float
     front_end_step_seconds: float
     front_end_tokens_per_second: float
+    hosts: int
+    machine_type: str
+    host_gbps: float
+    engine_batch: int
+    round_trip_seconds: float
+    fed: Feeding
+    fed_with_fp8_rows: Feeding
+    price_per_million_tokens: float | None
     buckets: list[sizing.Bucket]
     temp_bytes: NotRequired[int]
 
@@ -105,14 +114,22 @@ def leaner_layout(question: Question, layout: Layout) -> Layout | None:
     return leanest if leanest.weight_bytes <= 0.9 * layout.weight_bytes else None
 
 
+def smallest_layout(question: Question, chip: Chip) -> Layout | None:
+    return next(filter(None, (best_layout(question, slice) for slice in chip.slices())), None)
+
+
 def report(model: str, question: Question, layout: Layout) -> PlanReport:
     spec, slice, layers = layout.deployment.spec, layout.deployment.slice, len(question.specs)
     step, best = layout.buckets[-1], best_layout(question, slice)
     leaner = leaner_layout(question, layout)
-    smallest = next((other for other in slice.chip.slices() if best_layout(question, other)), None)
-    # A row crosses the front-end's link twice in each direction: from the client to a host, and back.
+    smallest, engines = smallest_layout(question, slice.chip), question.engines
+    fed, fed_fp8 = (
+        feed(layout.deployment, layout.buckets, layers, replace(engines, fp8_rows=on)) for on in (False, True)
+    )
+    price = question.prices.get(slice.chip.name)
+    # A gRPC client's row crosses the front-end's link twice in each direction: from the client to a host, and back.
     network_rows = question.network_gbps * 1e9 / 8 / (2 * sizing.row_bytes(spec))
-    front_end = _STEP_SECONDS + _HOST_SECONDS * max(1, slice.chips // slice.chips_per_host)
+    front_end = MEASURED.front_end_seconds + MEASURED.front_end_host_seconds * slice.hosts
     return {
         "model": model,
         "tpu": str(slice),
@@ -127,11 +144,19 @@ def report(model: str, question: Question, layout: Layout) -> PlanReport:
         "recommended_mesh": str(best.deployment.mesh) if best else None,
         "leaner_mesh": str(leaner.deployment.mesh) if leaner else None,
         "leaner_weight_bytes": leaner.weight_bytes if leaner else None,
-        "smallest_slice": str(smallest) if smallest else None,
+        "smallest_slice": str(smallest.deployment.slice) if smallest else None,
         "estimated_tokens_per_second": step["tokens"] / (step["estimated_seconds"] * layers),
         "network_gbps": question.network_gbps,
         "network_tokens_per_second": network_rows / layers,
         "front_end_step_seconds": front_end,
         "front_end_tokens_per_second": step["tokens"] / (front_end * layers),
+        "hosts": slice.hosts,
+        "machine_type": slice.machine.name,
+        "host_gbps": slice.machine.gbps,
+        "engine_batch": engines.batch,
+        "round_trip_seconds": engines.round_trip_seconds,
+        "fed": fed,
+        "fed_with_fp8_rows": fed_fp8,
+        "price_per_million_tokens": None if price is None else price * fed["chip_hours_per_million"],
         "buckets": layout.buckets,
     }

@@ -43,6 +43,25 @@ CHIPS = {
 
 
 @dataclass(frozen=True)
+class Machine:
+    name: str  # its machine type on GKE
+    gbps: float  # of one NIC, each way. Some have two, but a host listens at one address.
+
+
+# By chip, and chips on a host. Those of v5e are shares of the two NICs of 100 Gbit/s that eight chips have.
+MACHINES = {
+    ("v5e", 1): Machine("ct5lp-hightpu-1t", 25),
+    ("v5e", 4): Machine("ct5lp-hightpu-4t", 100),
+    ("v5e", 8): Machine("ct5lp-hightpu-8t", 100),
+    ("v5p", 4): Machine("ct5p-hightpu-4t", 200),
+    ("v6e", 1): Machine("ct6e-standard-1t", 50),
+    ("v6e", 4): Machine("ct6e-standard-4t", 200),
+    ("v6e", 8): Machine("ct6e-standard-8t", 200),
+    ("v7x", 4): Machine("tpu7x-standard-4t", 200),
+}
+
+
+@dataclass(frozen=True)
 class Slice:
     chip: Chip
     shape: tuple[int, ...]
@@ -76,6 +95,14 @@ class Slice:
     def chips_per_host(self) -> int:
         """A 2x4 also comes as two hosts of four."""
         return self.chips if self.chips <= 8 and self.chip.dimensions == 2 else 4
+
+    @property
+    def hosts(self) -> int:
+        return max(1, self.chips // self.chips_per_host)
+
+    @property
+    def machine(self) -> Machine:
+        return MACHINES[self.chip.name, self.chips_per_host]
 
     def __str__(self) -> str:
         return f"{self.chip.name}:{self.topology}"

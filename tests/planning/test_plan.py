@@ -1,13 +1,16 @@
 import importlib.util
 import json
 import subprocess
+from dataclasses import fields
 
 import pytest
 
 from moe_cluster.cli.plan import render
 from moe_cluster.planning.capacity import Question, lay_out
-from moe_cluster.planning.chips import CHIPS, Slice, slice_of
+from moe_cluster.planning.chips import CHIPS, MACHINES, Slice, slice_of
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
+from moe_cluster.planning.feeding import Engines, feed
+from moe_cluster.planning.host_path import HostPath
 from moe_cluster.planning.layout import weight_bytes
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
 from tests.service import COMMAND
@@ -59,6 +62,73 @@ def test_the_front_ends_cost_grows_with_the_hosts(plan):
     one, sixteen = (plan("--tpu", tpu, "--tokens", "128", "--json") for tpu in ("v6e:2x2", "v6e:8x8"))
     assert 4 < sixteen["front_end_step_seconds"] / one["front_end_step_seconds"] < 16
     assert sixteen["front_end_tokens_per_second"] == pytest.approx(128 / 94 / sixteen["front_end_step_seconds"])
+
+
+def test_a_buyers_questions(plan):
+    flags = "--tpu", "v6e:4x8", "--json", "--engine-batch", "32"
+    near, far = plan(*flags, "--round-trip-ms", "0"), plan(*flags, "--round-trip-ms=2", "--price-per-chip-hour=2.5")
+    assert far["fed"]["added_seconds_alone"] - near["fed"]["added_seconds_alone"] == pytest.approx(94 * 2e-3)
+    assert far["fed"]["engines"] > near["fed"]["engines"] >= 2048 / 32
+    assert far["fed"]["stage_tokens_per_second"]["chips"] == far["estimated_tokens_per_second"]
+    assert far["price_per_million_tokens"] == pytest.approx(32 * 2.5 / 3600 * 1e6 / far["fed"]["tokens_per_second"])
+    assert (near["price_per_million_tokens"], near["hosts"], near["machine_type"]) == (None, 8, "ct6e-standard-4t")
+
+
+def test_without_a_slice_the_smallest_of_each_chip_are_compared(plan):
+    reports = plan("--json", "--price-per-chip-hour", "v5p=4, v6e=3")
+    assert [report["tpu"] for report in reports.values()] == ["v5e:4x8", "v5p:2x2x2", "v6e:4x4", "v7x:2x2x1"]
+    assert [chip for chip, report in reports.items() if report["price_per_million_tokens"]] == ["v5p", "v6e"]
+    table = plan(config=QWEN3_235B | {"num_hidden_layers": 1200})
+    assert "v5e           none fits" in table and "\nv6e:16x16" in table
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--compile", "add --tpu"),
+        ("--round-trip-ms=nan", "expected a number"),
+        ("--price-per-chip-hour=2,70", "expected a number"),
+        ("--price-per-chip-hour=v4=3", "for chips among"),
+    ],
+)
+def test_a_mistaken_flag_is_named(flags, words, tmp_path):
+    result = subprocess.run([*COMMAND, "plan", tmp_path, flags], capture_output=True, text=True)
+    assert result.returncode and words in result.stderr
+
+
+def fed_on(name, engines=Engines(), **costs):
+    """With hosts that cost next to nothing, but for `costs`."""
+    slice, free = Slice.parse(name), {field.name: 1e-15 for field in fields(HostPath)} | {"bytes_per_second": 1e18}
+    layout = lay_out(Question([SPEC] * 10, 8192), slice, MeshShape(attn_dp=slice.devices))
+    return feed(layout.deployment, layout.buckets, 10, engines, HostPath(**free | costs))
+
+
+def test_the_slowest_stage_bounds_the_slice():
+    row = 2 * 4096 + 8 * 8
+    assert fed_on("v6e:4x8")["share"] == 1
+    for costs, bound, rows_per_second in (
+        ({}, "network", 200e9 / 8 / row),
+        ({"bytes_per_second": 1e9}, "hosts", 1e9 / row),
+        ({"request_seconds": 1e-3}, "hosts", 64 / 1e-3),
+        ({"sequencer_seconds": 0.1, "sequencer_host_seconds": 0.1}, "sequencer", 8192 / 0.2),
+    ):
+        fed = fed_on("v6e:2x4", **costs)
+        assert (fed["bound"], fed["tokens_per_second"]) == (bound, pytest.approx(rows_per_second / 10))
+
+
+def test_rows_enter_at_every_host_and_fp8_halves_their_bytes():
+    one, eight = (fed_on(name, bytes_per_second=1e8)["tokens_per_second"] for name in ("v6e:2x2", "v6e:4x8"))
+    halved = fed_on("v6e:4x8", Engines(fp8_rows=True), bytes_per_second=1e8)["tokens_per_second"]
+    assert (eight / one, halved / eight) == pytest.approx((8, 2), rel=0.01)
+
+
+def test_a_batch_of_several_steps_waits_for_each():
+    one, three = (fed_on("v6e:2x2", Engines(8192 * n, 0), step_seconds=1)["added_seconds_alone"] for n in (1, 3))
+    assert (one, three) == pytest.approx((10, 30), rel=0.02)
+
+
+def test_every_slice_has_a_machine_type():
+    assert {slice.machine for chip in CHIPS.values() for slice in chip.slices()} == set(MACHINES.values())
 
 
 def test_spare_slots_count_against_the_fit():

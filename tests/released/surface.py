@@ -180,6 +180,8 @@ def _lost_parameters(old, new, where):
     if by_position(new)[: len(by_position(old))] != by_position(old):
         found.append(f"{where} began with {by_position(old)}, and are now {by_position(new)}")
     for parameter in old:
+        if name(parameter) not in defaults and name(parameter).startswith("--"):
+            continue  # A flag is listed here only while it is required.
         if name(parameter) not in defaults:
             found.append(f"{where} have lost {name(parameter)}")
         elif (default := parameter.partition("=")[2]) and default != defaults[name(parameter)]:
