@@ -77,6 +77,10 @@ class Client:
         request = pb.UpdateRequest(model=os.fspath(model), adapter=os.fspath(adapter or ""), revision=revision)
         return self._run(lambda core, attempts: core.update(request, attempts, on_progress), timeout)
 
+    @property
+    def pinned(self) -> bool:
+        return self._first_core.pins.pinned
+
     def pin(self) -> None:
         """From now on, accepts the weights that are served at this moment, and no others."""
         self._run(Core.pin)

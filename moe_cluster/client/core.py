@@ -39,6 +39,7 @@ class Outgoing(NamedTuple):
     x: Any  # as it was given
     dtype: np.dtype
     on_reply: OnReply
+    routing: tuple[Any, ...]  # as it was given
 
     @classmethod
     def of(cls, layer: int, x: Any, routing: tuple[Any, ...], in_fp8: bool, on_reply: OnReply) -> "Outgoing":
@@ -47,12 +48,13 @@ class Outgoing(NamedTuple):
         except TypeError:
             raise InvalidArgumentError(f"layer: expected a layer's number, got {layer!r}") from None
         inputs = Inputs.of(x, *routing).flat()
-        return cls(number, inputs._replace(x=fp8.pack(inputs.x)) if in_fp8 else inputs, x, inputs.x.dtype, on_reply)
+        sent = inputs._replace(x=fp8.pack(inputs.x)) if in_fp8 else inputs
+        return cls(number, sent, x, inputs.x.dtype, on_reply, routing)
 
     def answer(self, reply: Reply) -> Any:
         if self.on_reply:
             self.on_reply(Receipt(*reply[1:]))
-        return like(self.x, fp8.unpack(reply.y, self.dtype) if reply.y.dtype == fp8.FP8 else reply.y)
+        return like(self.x, fp8.unpack(reply.y, self.dtype) if reply.y.dtype == fp8.FP8 else reply.y, *self.routing)
 
 
 @dataclass(eq=False)

@@ -23,6 +23,8 @@ _PATIENCE_SECONDS = 240.0
 
 def connect(experts: Experts | str | Sequence[str], token: str | None = None, tls: Tls | None = None) -> Experts:
     """A mistaken address is reported in seconds. Several may hold the same layers, or different ones."""
+    if isinstance(experts, Client) and not experts.pinned:  # An engine's own weights fit only those that it checks now.
+        experts.pin()
     if not isinstance(experts, Sequence):
         return experts
     with Client(experts, timeout=_FIRST_CALL_SECONDS, token=token, tls=tls) as first, suppress(DeadlineExceededError):

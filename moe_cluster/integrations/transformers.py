@@ -14,7 +14,6 @@ from safetensors import safe_open
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.hub import cached_file
 
-from moe_cluster.arrays import refusing_gradients
 from moe_cluster.calls import Description, Experts, router_fingerprint
 from moe_cluster.errors import CheckpointError, ConfigError, one_line, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
@@ -41,8 +40,7 @@ class RemoteExperts(torch.nn.Module):
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
-        y = routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
-        return refusing_gradients(y, hidden_states, top_k_weights)
+        return routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
 
     def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *_: Any, **__: Any) -> None:
         """PEFT loads an adapter this way, and would pass over the tensors that have no place here."""

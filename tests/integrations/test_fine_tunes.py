@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 
 import moe_cluster
 from moe_cluster import ConfigError, GradientError
+from moe_cluster.errors import WeightsChangedError
 from moe_cluster.integrations.transformers import from_pretrained
 from tests.adapters import STACKS, train, train_each_expert
 from tests.checkpoints import edit_tensors, quantise_fp8_blocks, tiny_model, write_tiny
@@ -143,3 +144,22 @@ def test_a_gradient_that_need_not_pass_the_experts_is_right(base, experts):
     both = from_pretrained(base, experts), tiny_model("qwen2_moe")
     ours, stock = (torch.autograd.grad(model(IDS, labels=IDS).loss, model.lm_head.weight)[0] for model in both)
     torch.testing.assert_close(ours, stock)
+
+
+@pytest.mark.slow
+def test_an_engine_on_a_pool_follows_an_adapter_only_when_it_is_told_to(base, tmp_path):
+    merged = train(tiny_model("qwen2_moe"), tmp_path, target_modules="all-linear")
+    small = {"port": 0, "max_batch_tokens": 16, "dashboard": False}
+    with moe_cluster.serve(base, layers=[0], **small) as first, moe_cluster.serve(base, layers=[2], **small) as second:
+        addresses = [first.address, second.address]
+        client = moe_cluster.Client(addresses)
+        models = from_pretrained(base, addresses), from_pretrained(base, client)
+        assert all(error(model, tiny_model("qwen2_moe")) < 1e-3 for model in models)
+
+        moe_cluster.Client(addresses).update(base, adapter=tmp_path)
+        for model in models:
+            with pytest.raises(WeightsChangedError):
+                model(IDS)
+        client.pin()
+        models[1].load_adapter(tmp_path)
+        assert error(models[1], merged) < 1e-3

@@ -45,6 +45,14 @@ def test_a_strided_tensor_with_a_gradient_and_an_answer_that_can_be_changed(forw
     assert forward(1, rows(2)).flags.writeable
 
 
+def test_a_gradient_by_the_rows_or_the_routing_is_refused(forward):
+    plain = {"x": torch.randn(5, 16), "topk_weights": torch.rand(5, 3)}
+    for name, tensor in plain.items():
+        y = forward(1, topk_ids=torch.zeros(5, 3, dtype=torch.int32), **plain | {name: tensor.clone().requires_grad_()})
+        with pytest.raises(moe_cluster.GradientError):
+            y.sum().backward()
+
+
 def test_an_input_past_the_servers_limits_is_sent_in_parts(forward):
     x, ids = rows(7000), np.zeros((7000, 3), np.uint8)
     np.testing.assert_array_equal(forward(1, x, topk_ids=ids, topk_weights=ids + 0.5), x + 1)
