@@ -33,6 +33,10 @@ _IN_A_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.(.*)")
 _OTHER_TOWERS = re.compile(r"mtp|nextn|draft|vis[iu]|audio|speech|talker|encoder")
 _FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_([AB])\.weight")
 _ROUTED = re.compile(r"(?:^|(?<!attention)\.)(?:experts|(?:block_sparse_moe|mlp)\.(?:in|out)put_linear)\.")
+# Names that only an MoE block has. One under an unknown block's name is then refused, and not ignored.
+_LIKE_A_BLOCKS = re.compile(
+    r"(^|(?<!attention)\.)(experts|router|shared_experts?)\.|^(?!\w*att(n|ention))\w+\.(gate|shared_\w+)\."
+)
 _ROUTERS = ("gate", "router", "router.layer")
 _PROJECTIONS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 
@@ -164,8 +168,7 @@ def _within_block(name: str, names: Names, has_shared: bool) -> str | None:
         if name.startswith(f"{block}."):
             return name[len(block) + 1 :]
     beside = has_shared and names.shared.startswith("../") and name.startswith(f"{names.shared[3:]}.")
-    # Whatever else speaks of experts is taken too, so that a block under an unknown name is refused and not ignored.
-    return name if beside or re.search(r"(^|(?<!attention)\.)(experts|router|shared_experts?)\.", name) else None
+    return name if beside or _LIKE_A_BLOCKS.search(name) else None
 
 
 @dataclass(frozen=True)

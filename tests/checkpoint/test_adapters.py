@@ -212,6 +212,7 @@ def renaming(old, new):
         (adding(f"{EXPERTS}.down_proj", 8, 64, 32), {}, "nothing that moe-cluster can apply"),
         (renaming("2.mlp.experts.lora", "2.mlp.experts.8.up_proj.lora"), {}, "no matrix of this model's experts"),
         (renaming("2.mlp.", "2.moe."), {}, "nothing that moe-cluster can apply"),
+        (adding("model.layers.2.moe.gate.weight", 8, 64), {}, "nothing that moe-cluster can apply"),
         (renaming("layers.2", "layers.7"), {}, "for experts that this model lacks"),
         (renaming("layers.2", "h.2"), {}, "for experts that this model lacks"),
         (lambda tensors: {name: tensor / 0 for name, tensor in tensors.items()}, {}, "puts a NaN or an infinity"),
