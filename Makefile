@@ -63,6 +63,7 @@ bench: $(READY) .venv-vllm/.kernels-ready
 	$(BIN)/python -m benchmarks.service.overhead
 	$(BIN)/python -m benchmarks.service.convoys
 	$(BIN)/python -m benchmarks.service.hosts
+	$(BIN)/python -m benchmarks.service.update
 	$(BIN)/python -m benchmarks.balance
 	$(BIN)/python -m benchmarks.balance_service
 

@@ -22,7 +22,7 @@ from benchmarks.network import Network, unavailable
 from benchmarks.timing import print_table
 from moe_cluster import Client
 
-_FLAGS = ["--max-batch-tokens", "32", "--exchange", "all_to_all"]
+_FLAGS = ["--tpu", "v6e:2x4", "--max-batch-tokens", "32", "--exchange", "all_to_all"]
 
 
 def main() -> int:

@@ -12,7 +12,7 @@ from typing import IO
 
 import psutil
 
-from benchmarks.network import Network, Node
+from benchmarks.network import Namespaces, Network, Node
 from moe_cluster.actors.cluster import NO_REPORTS
 
 HOSTS = 2  # of a slice
@@ -31,18 +31,19 @@ class Cluster:
         self.token, self.admin_token = secrets.token_hex(), secrets.token_hex()
         self.workers: dict[str, tuple[Node, int, int]] = {}  # by address, with its slice and its worker id
         self.head = network.add_node("head")
-        _join_network_of(self.head)
+        join_network_of(self.head)
         self._start_ray(self.head, ["--head", "--num-cpus=0", "--include-dashboard=false"], {})
 
-    def add_worker(self, slice: int, worker: int) -> None:
+    def add_worker(self, slice: int, worker: int) -> Node:
         node = self._network.add_node(f"node{len(self._network.nodes)}")
         labels = {"TPU_ACCELERATOR_TYPE": "v6e-8", "TPU_TOPOLOGY": "2x4"}
         labels |= {"TPU_NAME": f"slice{slice}", "TPU_WORKER_ID": str(worker)}
         self._start_ray(node, [f"--address={self.head.ip}:6379", "--num-cpus=2", '--resources={"TPU": 4}'], labels)
         self.workers[node.ip] = node, slice, worker
+        return node
 
     def serve(self, model: Path, flags: list[str]) -> subprocess.Popen[str]:
-        where = ["--ray-address", f"{self.head.ip}:6379", "--tpu", "v6e:2x4", "--platform", "cpu"]
+        where = ["--ray-address", f"{self.head.ip}:6379", "--platform", "cpu"]
         front = ["--listen", self.head.ip, "--port", str(PORT), "--cache-dir", str(self._folder / "cache")]
         command = [sys.executable, "-m", "moe_cluster", "serve", str(model), *where, *front, *flags]
         env = self._env | {"MOE_CLUSTER_TOKEN": self.token, "MOE_CLUSTER_ADMIN_TOKEN": self.admin_token}
@@ -68,8 +69,8 @@ class Cluster:
         raise RuntimeError(f"Ray did not start on {node.name}")
 
 
-def _join_network_of(node: Node) -> None:
+def join_network_of(node: Namespaces) -> None:
     """This thread, and those that it starts from now on, can reach the private network and nothing else."""
     with open(f"/proc/{node.pid}/ns/net") as namespace:
         if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
-            raise OSError(ctypes.get_errno(), "cannot enter the head's network")
+            raise OSError(ctypes.get_errno(), "cannot enter the private network")
