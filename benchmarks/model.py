@@ -91,7 +91,7 @@ def compare(engine: str, address: str, rounds: int) -> list[list[str]]:
 
     prompt = prose(AutoTokenizer.from_pretrained(GRANITE), PROMPT_TOKENS)
     python = str(_VLLM / "bin/python") if engine == "vLLM" else sys.executable
-    ways = {"stock": "", "our experts in process": "local", "our experts over gRPC": address}
+    ways = {"stock": "", "our experts in process": "local", "through the service": address}
     results: dict[str, list[Any]] = {way: [] for way in ways}
     with ExitStack() as stack:
         pipes: Any = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -1,4 +1,4 @@
-"""Two micro-batches in flight on one stream: while one is with the experts, the engine attends to the other.
+"""Two micro-batches in flight: while one is with the experts, the engine attends to the other.
 
 python examples/overlap.py localhost:50051
 

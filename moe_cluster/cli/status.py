@@ -37,17 +37,23 @@ def render(status: StatusReplyDict) -> list[str]:
         lines += [f"replica {number}: {summary}", *_replica(replica)]
     if status["dashboard"]:
         lines.append(f"Ray dashboard: {status['dashboard']}")
-    lines += [*_traffic(status["traffic"]), "", "layer         pairs  busiest expert  busiest device  (over the mean)"]
+    lines += [
+        *_traffic(status["traffic"]),
+        "",
+        "layer         pairs  busiest expert  busiest device  (over the mean)  weights",
+    ]
     for layer in status["layers"]:
         ratios = (over_mean(np.array(load)) for load in (layer["expert_load"], layer["device_load"]))
-        lines.append("{:5}  {:12,}  {:>14}  {:>14}".format(layer["layer"], sum(layer["expert_load"]), *ratios))
+        figures = layer["layer"], sum(layer["expert_load"]), *ratios, layer["weights_digest"]
+        lines.append("{:5}  {:12,}  {:>14}  {:>14}  {:>33}".format(*figures).rstrip())
     return lines
 
 
 def _traffic(traffic: TrafficDict) -> list[str]:
     lines = [
         "{requests:,} requests, {tokens:,} tokens and {padding_tokens:,} of padding in {steps:,} steps",
-        "waiting: {queued_tokens:,} tokens, {queued_bytes:,} bytes; steps run again: {rerun_steps:,}",
+        "waiting: {queued_tokens:,} tokens, {queued_bytes:,} bytes; requests sent again: {rerun_steps:,}",
+        "through the front-end: {relayed_tokens:,} tokens",
     ]
     lines = [line.format(**traffic) for line in lines]
     if traffic["outcomes"]:
@@ -70,5 +76,6 @@ def _replica(replica: ReplicaDict) -> list[str]:
         lines.append(
             "  host {rank}: pid {pid} on {address}, devices {devices}, {compiles} compiles".format(**host)
             + f", step {host_step_time(host, None)}, memory {host_memory(host)}"
+            + f", ingress {host['ingress']}" * bool(host["ingress"])
         )
     return lines

@@ -18,7 +18,7 @@ CODES = ("OK", "INVALID_ARGUMENT", "RESOURCE_EXHAUSTED", "UNAVAILABLE", "DEADLIN
 
 _HISTOGRAMS: dict[Literal["queue_seconds", "step_seconds", "total_seconds"], tuple[str, str]] = {
     "queue_seconds": ("queue_seconds", "From a request's arrival to its first step"),
-    "step_seconds": ("step_seconds", "A step, the way to the hosts and back included"),
+    "step_seconds": ("step_seconds", "A step, on the first host"),
     "total_seconds": ("request_seconds", "From a request's arrival to its answer"),
 }
 _TRAFFIC = {

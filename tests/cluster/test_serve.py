@@ -12,6 +12,8 @@ import pytest
 import moe_cluster
 from moe_cluster.checkpoint import family, register_family
 from moe_cluster.checkpoint.families import BUILT_IN
+from moe_cluster.service.checks import open_served
+from tests.cluster.test_update import fine_tune
 from tests.service import is_running
 
 QUICK = {"port": 0, "no_dashboard": True, "max_batch_tokens": 16, "layers": [1]}
@@ -77,3 +79,26 @@ def test_a_model_is_described_without_jax(tiny):
     program = "import sys; from moe_cluster.checkpoint import open_model; open_model(sys.argv[1]).layer_infos(); "
     program += "print('jax' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program, tiny.folder], text=True) == "False\n"
+
+
+@pytest.mark.slow
+def test_two_services_pool_their_layers(tiny, tmp_path):
+    (token := tmp_path / "token").write_text("t" * 32)
+    flags = {"port": 0, "dashboard": False, "max_batch_tokens": 16, "token_file": token, "cache_dir": tmp_path}
+    with (
+        moe_cluster.serve(tiny.folder, layers=[1], **flags) as a,
+        moe_cluster.serve(tiny.folder, layers=[2], **flags) as b,
+    ):
+        with moe_cluster.Client(f"{a.address},{b.address}", token="t" * 32) as client:
+            assert [info.layer for info in client.describe().layers] == [1, 2]
+            for layer in (1, 2):
+                tiny.check(client, 5, layer)
+
+
+def test_a_models_fingerprint_is_the_same_whichever_layers_are_served(tiny, tmp_path):
+    def fingerprint(folder, layers):
+        return open_served(moe_cluster.ServiceConfig(str(folder), layers=layers))[1]
+
+    other = fine_tune(tiny.folder, tmp_path, 2, "gate.weight")
+    assert fingerprint(tiny.folder, [2]) == fingerprint(tiny.folder, [1]) == fingerprint(tiny.folder, None)
+    assert fingerprint(other, [2]) not in ("", fingerprint(tiny.folder, [2]))
