@@ -77,6 +77,7 @@ class Description:
     buckets: tuple[int, ...]  # a step is padded to one of these token counts; a larger request takes several steps
     limits: Limits | None = None  # None in this process
     model_fingerprint: str = ""  # the same for all services of one model, whichever of its layers they hold
+    earlier_fingerprints: tuple[str, ...] = ()  # of the models that it served before its latest updates
 
     def layer(self, number: int) -> LayerInfo:
         for info in self.layers:

@@ -34,7 +34,7 @@ class AsyncClient:
         self.address, self.timeout, self.retries, self.fp8 = ",".join(dialing.addresses), timeout, retries, fp8
         self._current = Core(dialing, Pins(pin))
         self._loop: asyncio.AbstractEventLoop | None = None  # in which the current core lives
-        self._earlier: list[Core] = []  # A parent process may still be using these.
+        self._pid, self._of_parents = os.getpid(), list[Core]()  # Freeing those would disturb the parent's connections.
 
     async def describe(self) -> Description:
         return await self._core().describe(self._attempts())
@@ -88,11 +88,19 @@ class AsyncClient:
     def _core(self) -> Core:
         if (loop := asyncio.get_running_loop()) is not self._loop:
             if self._loop:
-                self._earlier.append(self._current)
-                self._current = self._current.successor()
-                self._current.closed = self._earlier[-1].closed
+                self._current = self._next_core(self._current)
             self._loop = loop
         return self._current
+
+    def _next_core(self, old: Core) -> Core:
+        if self._pid != os.getpid():
+            self._pid, self._of_parents, core = os.getpid(), [*self._of_parents, old], old.successor()
+        else:
+            core = Core(old.dialing, old.pins)
+            for upstream in old.pool.upstreams:  # Its sockets close when it is collected, since its loop cannot.
+                upstream.channel.close()
+        core.closed = old.closed
+        return core
 
     def _attempts(self, timeout: float | None = None) -> Attempts:
         addresses = len(self._current.dialing.addresses)

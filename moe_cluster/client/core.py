@@ -71,7 +71,7 @@ class Core:
         self._noted: object = None
 
     def successor(self) -> "Core":
-        """For a forked child, or another loop. It shares no connection, and needs no gRPC while the offers last."""
+        """For a forked child. It shares no connection, and needs no gRPC while the offers last."""
         core = Core(self.dialing, self.pins)
         for new, old in zip(core.pool.upstreams, self.pool.upstreams, strict=True):
             new.offered = old.offered
@@ -82,7 +82,7 @@ class Core:
         sent = 0  # tokens
 
         async def next_wave() -> Reply | None:
-            upstream, turn = await self.pool.holder(call.layer, self.pool.turn(call.layer))
+            upstream, turn = await self.pool.holder(call.layer, self._turn(call, attempts))
             self._note_weights()
             wave = call.inputs.rows(sent, sent + self._most_tokens(upstream, call))
             envelope = self._envelope(call.layer, attempts)
@@ -102,7 +102,7 @@ class Core:
             if reply := await self._retrying(next_wave, attempts):
                 attempts.failures = attempts.losses = 0
                 if replies and replies[0].digest != reply.digest:  # An answer is never a mix of old and new weights.
-                    replies, sent = [], 0
+                    replies, sent, attempts.one_gang = [], 0, True
                 else:
                     replies.append(reply)
                     sent += len(reply.y)
@@ -112,7 +112,7 @@ class Core:
 
     def forward_here(self, call: Outgoing, attempts: Attempts) -> Reply | None:
         """A first try on the calling thread, which wakes no other. Returns None if `forward` must take over."""
-        picked = self.pool.pick(self.pool.turn(call.layer), call.layer)
+        picked = self.pool.pick(self._turn(call, attempts), call.layer)
         if picked is None or not self.pool.is_ready(upstream := picked[0]):
             return None
         if len(call.inputs.x) > self._most_tokens(upstream, call):
@@ -202,6 +202,11 @@ class Core:
             if not self.closed or (task and task.cancelling()):  # Otherwise `close` ended a task that this awaited.
                 raise
         raise CancelledError(CLOSED)
+
+    def _turn(self, call: Outgoing, attempts: Attempts) -> int:
+        if attempts.turn is None:
+            attempts.turn = self.pool.turn(call.layer)
+        return attempts.turn
 
     def _envelope(self, layer: int, attempts: Attempts) -> Envelope:
         return Envelope(layer, attempts.left(), self._has_choice and attempts.looking_round, self.pins.demanded(layer))

@@ -76,13 +76,13 @@ class Entrance:
 class Entrances:
     """Lives in the event loop, though any thread may read `front` and `gangs`."""
 
-    def __init__(self, host: str, offer: pb.Offer) -> None:
+    def __init__(self, host: str, offer: pb.Offer, branch: int) -> None:
         self.front: Entrance | None = None
         self.gangs: list[list[Entrance]] = []  # the hosts that can be reached, by replica
         self.failure = ""  # why the front-end cannot be
         self.turn = offer.turn
         self.settled = asyncio.Event()  # The front-end and its first hosts have been reached, or will not be.
-        self._pass = Pass(offer.ticket, offer.secret)
+        self._pass = Pass(offer.ticket, offer.secret, branch)
         self._hosts: dict[tuple[str, Door], Entrance | None] = {}  # by gang and door; None until it is reached
         self._tasks: set[asyncio.Task[None]] = set()
         self._doors = [Door(ip, offer.port, offer.certificate) for ip in dict.fromkeys((host, offer.ip or host))]
@@ -139,7 +139,7 @@ class Entrances:
         if not self.settled.is_set():
             asyncio.gather(*dials, return_exceptions=True).add_done_callback(lambda _: self.settled.set())
 
-    async def _reach(self, key: tuple[str, Door], room: int) -> None:
+    async def _reach(self, key: tuple[str, Door], room: int, pause: float = 1) -> None:
         """Keeps a host's entrance open for as long as the front-end names it and it can be reached."""
         try:
             link = await asyncio.wait_for(dial(key[1], self._pass, DirectLink), _DIAL_SECONDS)
@@ -147,6 +147,7 @@ class Entrances:
             if key in self._hosts and not self._warned:
                 self._warned = True
                 log.info("rows go through the front-end, for lack of a way to host %s: %s", key[1].address, error)
+            self._start(self._reach_again(key, room, pause))
             return
         if self._hosts.get(key, True) or link.connection.closed:  # It is no longer named, or was reached meanwhile.
             return link.connection.close()
@@ -157,15 +158,15 @@ class Entrances:
             if self._hosts.get(key) is entrance:
                 self._hosts[key] = None
                 self._regroup()
-                self._start(reach_again())
-
-        async def reach_again() -> None:
-            await asyncio.sleep(1)  # If the host has gone, the front-end will have said so by then.
-            if key in self._hosts:
-                await self._reach(key, room)
+                self._start(self._reach_again(key, room, 1))
 
         link.on_end = ended
         self._regroup()
+
+    async def _reach_again(self, key: tuple[str, Door], room: int, pause: float) -> None:
+        await asyncio.sleep(pause)  # If the host has gone, the front-end will have said so by then.
+        if key in self._hosts:
+            await self._reach(key, room, 3 * pause)
 
     def _regroup(self) -> None:
         gangs: dict[str, list[Entrance]] = {}

@@ -19,7 +19,7 @@ _LONGEST_NOTICE = 64 << 20  # bytes, of a frame that answers no request
 class Lost(NamedTuple):
     """The connection ended before the answer came."""
 
-    started: bool = False  # The host had said that this request's step was beginning.
+    started: bool = False  # The host had said that one of this request's own steps was running.
 
 
 Outcome = Reply | Error | Lost
@@ -82,10 +82,10 @@ class DirectLink:
             outcome = read_outcome(type, payload)
             if sent := self._sent.pop(id, None):
                 sent.deliver(outcome)
-        elif type != direct.STARTED:
+        elif type != direct.IN_STEP:
             self.on_notice(type, id, payload)
         elif sent := self._sent.get(id):
-            sent.started = True
+            sent.started = any(payload)
 
     def ended(self) -> None:
         self.on_end()

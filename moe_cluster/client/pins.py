@@ -33,9 +33,9 @@ class Pins:
 
     def check(self, layer: int, digest: str, demanded: str) -> None:
         """Of a reply. An older server ignores what a request demands, so that is checked here too."""
-        if demanded:
-            if digest != demanded:
-                raise WeightsChangedError.of(layer, demanded, digest)
+        if self.pinned:
+            if digest != (pinned := demanded or self._digests.setdefault(layer, digest)):
+                raise WeightsChangedError.of(layer, pinned, digest)
         elif digest != (expected := self._digests.setdefault(layer, digest)):
             self._digests[layer] = digest
             is_new = (layer, digest) not in self._seen  # Two addresses may answer in turn.

@@ -7,20 +7,21 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moe_cluster.calls import Description, LayerInfo
+from moe_cluster.calls import Description
+from moe_cluster.client.sameness import require_same_model
 from moe_cluster.client.settings import Dialing
 from moe_cluster.client.upstream import Upstream
-from moe_cluster.errors import ConfigError, UnavailableError
+from moe_cluster.errors import UnavailableError
 
 _STRAGGLER_SECONDS = 1.0  # for which the other addresses are awaited, once one has answered
 _ENGINE_RUN = 4  # calls for ever later layers, which show that the caller is walking through the model
-_SHAPES = "hidden", "num_experts", "width", "routing", "activation", "shared_width"
 
 
 class Pool:
     def __init__(self, dialing: Dialing) -> None:
         self.upstreams = [Upstream(address, dialing) for address in dialing.addresses]
         self.checked: list[Description | None] = []  # the descriptions that were last seen to agree
+        self._admitted: dict[str, Description] = {}  # by address
         self._turn = random.randrange(len(self.upstreams))
         self._last_layer, self._run = -1, 0
 
@@ -72,20 +73,15 @@ class Pool:
 
     def describe(self) -> Description:
         """What the addresses that have answered serve between them. Refuses different models."""
-        known = [(one.address, one.description) for one in self.upstreams if one.description]
-        layers: dict[int, tuple[str, LayerInfo]] = {}
-        # Weights may differ later, while an update passes from one service to the next. Digests show that.
-        at_first = not self.checked
-        (address, first), names = known[0], {address: description.model for address, description in known}
-        for other, description in known:
-            fields: tuple[str, ...] = ("model_type", "model_fingerprint") if at_first else ("model_type",)
-            _require_same(names, (address, first), (other, description), fields)
-            _require_same(names, (address, first.layers[0]), (other, description.layers[0]), ("hidden",))
-            for info in description.layers:
-                fields = (*_SHAPES, "router_fingerprint") if at_first else _SHAPES
-                _require_same(names, layers.setdefault(info.layer, (other, info)), (other, info), fields)
-        self.checked = [description for _, description in known]
-        return replace(first, layers=tuple(layers[number][1] for number in sorted(layers)))
+        known = {one.address: one.description for one in self.upstreams if one.description}
+        for address in sorted(known, key=lambda address: address not in self._admitted):
+            for other, description in self._admitted.items():
+                if other != address:
+                    require_same_model((other, description), (address, known[address]), address not in self._admitted)
+            self._admitted[address] = known[address]
+        self.checked = list(known.values())
+        layers = {info.layer: info for description in reversed(known.values()) for info in description.layers}
+        return replace(next(iter(known.values())), layers=tuple(layers[number] for number in sorted(layers)))
 
 
 async def some_of(tasks: Sequence[asyncio.Task[Any]]) -> list[BaseException]:
@@ -106,14 +102,3 @@ async def some_of(tasks: Sequence[asyncio.Task[Any]]) -> list[BaseException]:
     if lasting or len(failures) == len(tasks):
         raise (lasting or failures)[0]
     return failures
-
-
-def _require_same(names: dict[str, str], one: tuple[str, Any], other: tuple[str, Any], fields: Iterable[str]) -> None:
-    for field in fields:
-        ours, theirs = getattr(one[1], field), getattr(other[1], field)
-        if ours != theirs and "" not in (ours, theirs):  # Random weights and older servers have no fingerprints.
-            where = f"layer {one[1].layer}'s " if isinstance(one[1], LayerInfo) else "the "
-            raise ConfigError(
-                f"{one[0]} serves {names[one[0]]} and {other[0]} serves {names[other[0]]}, which are different models: "
-                f"{where}{field} is {ours} at one and {theirs} at the other"
-            )

@@ -4,13 +4,14 @@ import asyncio
 import itertools
 import logging
 import queue
+import secrets
 import time
 from contextlib import suppress
 from functools import partial
 
 from moe_cluster.calls import Description, Inputs, LayerInfo
 from moe_cluster.client.attempts import Attempts
-from moe_cluster.client.cutting import spread
+from moe_cluster.client.cutting import Part, spread
 from moe_cluster.client.entrances import Entrance, Entrances
 from moe_cluster.client.grpc_link import GrpcChannel
 from moe_cluster.client.link import Link, Lost, Outcome
@@ -65,8 +66,7 @@ class Upstream:
         entrances, front = self._entrances, self._front()
         sends: list[tuple[Link, Envelope, Inputs]]
         if entrances and entrances.gangs and not attempts.losses:
-            first = (turn + entrances.turn) % len(gangs := entrances.gangs)
-            parts = spread(inputs, gangs[first:] + gangs[:first], next(self._host_turns) + entrances.turn)
+            parts = self._spread(inputs, entrances, attempts, turn)
             sends = [(host.link, envelope._replace(share=part.share), part.inputs) for host, part in parts]
         else:
             sends = [(front.link if front else self.channel.link(), envelope._replace(losses=attempts.losses), inputs)]
@@ -74,16 +74,17 @@ class Upstream:
         replies = [
             self._reply(outcome, attempts, at_front=not front or sends[0][0] is front.link) for outcome in outcomes
         ]
-        return joined(replies, at_once=True) if all(replies) else None  # type: ignore[arg-type]
+        if not all(replies):
+            return None
+        if (whole := joined(replies, at_once=True)) is None:  # type: ignore[arg-type]
+            attempts.one_gang = True
+        return whole
 
     def forward_here(self, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> Reply | None:
         """The same on the calling thread, if the way is open and the request is in one part. Otherwise None."""
         entrances, entrance = self._entrances, (front := self._front())
-        if entrances and (gangs := entrances.gangs):
-            first = (turn + entrances.turn) % len(gangs)
-            (entrance, _), *others = spread(
-                inputs, gangs[first:] + gangs[:first], next(self._host_turns) + entrances.turn
-            )
+        if entrances and (parts := self._spread(inputs, entrances, attempts, turn)):
+            (entrance, _), *others = parts
             if others:
                 return None
         if entrance:
@@ -106,6 +107,15 @@ class Upstream:
             self._connecting.cancel()
         for entrances in filter(None, (self._entrances, *self._retired)):
             entrances.close()
+
+    def _spread(
+        self, inputs: Inputs, entrances: Entrances, attempts: Attempts, turn: int
+    ) -> list[tuple[Entrance, Part]]:
+        if not (gangs := entrances.gangs):
+            return []
+        first = (turn + entrances.turn) % len(gangs)
+        gangs = [gangs[first]] if attempts.one_gang else gangs[first:] + gangs[:first]
+        return spread(inputs, gangs, next(self._host_turns) + entrances.turn)
 
     def _front(self) -> Entrance | None:
         front = self._entrances.front if self._entrances else None
@@ -133,7 +143,11 @@ class Upstream:
     async def _connect(self) -> None:
         wanted = self._dialing.transport != "grpc"
         try:
-            if self.offered and self.description is None and await self._accept(self.offered) == "":
+            if (
+                self.offered
+                and self.description is None
+                and await self._accept(self.offered, secrets.randbits(32)) == ""
+            ):
                 self._learn(self.offered)
             else:
                 reply = await self.channel.call("Describe", pb.DescribeRequest(direct=wanted), _DESCRIBE_SECONDS)
@@ -147,12 +161,15 @@ class Upstream:
             raise
         self.fresh_until = time.monotonic() + _OFFER_SECONDS
 
-    async def _accept(self, reply: pb.DescribeReply) -> str:
+    async def _accept(self, reply: pb.DescribeReply, branch: int = 0) -> str:
         """Opens what is offered. Returns what is in the way, if anything."""
         if not reply.HasField("offer"):
             self._replace(None)
             return "the server is an older release, which offers none"
-        entrances = Entrances(host_of(self.address), reply.offer)
+        if self._dialing.pems and not reply.offer.certificate:
+            self._replace(None)
+            return "it would not be encrypted, since TLS ends before the service"
+        entrances = Entrances(host_of(self.address), reply.offer, branch)
         self._retired.add(entrances)  # so that `close` finds it
         with suppress(TimeoutError):
             async with asyncio.timeout(None if self._dialing.transport == "direct" else _FALL_BACK_SECONDS):

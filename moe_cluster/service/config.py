@@ -88,7 +88,7 @@ class ServiceConfig:
     tls_cert: File | None = _access(None, str, "FILE", "the service's certificate chain, in PEM form")
     tls_key: File | None = _access(None, str, "FILE", "and its key")
     tls_client_ca: File | None = _access(None, str, "FILE", "mutual TLS: clients need this authority's certificate")
-    insecure: bool = _access(False, _truth, help="let anyone who can reach the port use the service")
+    insecure: bool = _access(False, _truth, help="let anyone who can reach the port use the service, and update it")
 
     spare_slots: int = _balancing(0, values.whole_number(0), "N", "on each device, for copies of hot experts")
     placement: File | None = _balancing(None, str, "FILE", "start from what `rebalance --save` wrote")

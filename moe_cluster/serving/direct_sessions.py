@@ -140,5 +140,5 @@ class RelaySession(_Session):
         envelope, inputs = direct.read_request(payload)
         self._jobs[id] = job = self._ingress.accept_relayed(envelope, inputs, partial(self._deliver, id, None))
         if envelope.losses >= direct.ALONE_AFTER:
-            job.on_start = partial(self.connection.send, direct.STARTED, id)
+            job.on_step = lambda running: self.connection.send(direct.IN_STEP, id, [bytes([running])])
         return self._ingress.start(job)

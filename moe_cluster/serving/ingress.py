@@ -57,7 +57,8 @@ class Ingress:
         if envelope.impatient and not self._outlet.ready:
             raise UnavailableError(RESTARTING)
         self.meters.requests += 1
-        return self._job(call, envelope._replace(client=ticket.client), deliver, inputs.x.dtype)
+        envelope = envelope._replace(client=ticket.client, losses=min(envelope.losses, 1))  # Only the relay counts on.
+        return self._job(call, envelope, deliver, inputs.x.dtype)
 
     def accept_relayed(self, envelope: Envelope, inputs: Inputs, deliver: Deliver) -> Job:
         """For a request that the front-end has already admitted, checked and cast."""

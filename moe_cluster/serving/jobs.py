@@ -18,7 +18,7 @@ class Job:
     arrived: float
     deadline: float
     finish: Callable[["Job", Reply | Error], None]  # Only the first call counts.
-    on_start: Callable[[], object] | None = None  # It is called as each of the job's steps begins.
+    on_step: Callable[[bool], object] | None = None  # It is told True as each of its steps begins, and False after.
 
 
 class Outlet(Protocol):

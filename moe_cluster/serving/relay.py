@@ -1,5 +1,6 @@
 """Passes the front-end's jobs on to the hosts, and again to other hosts if those are lost."""
 
+import asyncio
 import itertools
 import logging
 import math
@@ -17,6 +18,8 @@ from moe_cluster.wire.direct import ALONE_AFTER, WHOLE, Reply, joined
 
 log = logging.getLogger(__name__)
 
+_BLOCKED_SECONDS = 0.1  # after which no more rows are written to a host that reads none
+
 
 @dataclass(eq=False, slots=True)
 class _Try:
@@ -30,7 +33,7 @@ class Relay:
 
     def __init__(self, fleet: Fleet) -> None:
         self._fleet = fleet
-        self._waiting: dict[Job, None] = {}  # for a gang
+        self._waiting: dict[Job, None] = {}  # for a gang, or for room on the way to one
         self._tries: dict[Job, _Try] = {}
         self._turns = itertools.count()
         fleet.on_change = self._fleet_changed
@@ -45,8 +48,7 @@ class Relay:
 
     def add(self, job: Job) -> None:
         self._fleet.meters.relayed_tokens += job.call.tokens
-        if job.envelope.losses:  # Its client had sent it straight to a host. A client's count is believed only once.
-            job.envelope = job.envelope._replace(losses=1)
+        if job.envelope.losses:  # Its client had sent it straight to a host.
             self._fleet.meters.rerun_steps += 1
         self._send(job)
 
@@ -57,7 +59,7 @@ class Relay:
             host.rows.cancel(id)
 
     def _send(self, job: Job) -> None:
-        if not (gangs := self._fleet.gangs):
+        if not (gangs := self._fleet.gangs_for(job.call.layer, job.envelope.digest)):
             if job.envelope.impatient:
                 return job.finish(job, UnavailableError(RESTARTING))
             self._waiting[job] = None
@@ -69,6 +71,8 @@ class Relay:
             parts = [(gangs[0].takers[0], Part(inputs, WHOLE))]
         else:
             parts = spread(inputs, [gang.takers for gang in gangs], turn // len(gangs))
+        if any(host.rows.connection.stalled_seconds(now) > _BLOCKED_SECONDS for host, _ in parts):
+            return self._park(job)
         timeout = 0 if job.deadline == math.inf else max(1e-6, job.deadline - now)
         self._tries[job] = attempt = _Try(now)
         for index, (host, part) in enumerate(parts):
@@ -78,6 +82,12 @@ class Relay:
             gang.relayed_tokens += tokens
             attempt.sends.append((gang, host, id, tokens))
         return None
+
+    def _park(self, job: Job) -> None:
+        """Rows cannot be taken back from a connection, so there they would outlive their deadlines and their room."""
+        if not self._waiting:
+            asyncio.get_running_loop().call_later(_BLOCKED_SECONDS, self._fleet_changed)
+        self._waiting[job] = None
 
     def _receive(self, job: Job, gang: GangLink, index: int, outcome: Outcome) -> None:
         if isinstance(outcome, Lost):
@@ -107,5 +117,9 @@ class Relay:
 
     def _fleet_changed(self) -> None:
         waiting, self._waiting = self._waiting, {}
+        for job, attempt in list(self._tries.items()):
+            if any(gang.silent and gang not in self._fleet.gangs and not gang.failure for gang, *_ in attempt.sends):
+                self.withdraw(job)
+                waiting[job] = None
         for job in waiting:
             self._send(job)

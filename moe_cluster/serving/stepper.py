@@ -105,8 +105,8 @@ class Stepper:
         room = 0 if kind.alone and rank != self._devices.rank else bucket // role.shards * len(role.answers)
         pieces = self.queue.take(kind, room, number)
         for entry, _, _ in pieces if kind.alone else ():
-            if entry.job.on_start:
-                entry.job.on_start()
+            if entry.job.on_step:
+                entry.job.on_step(True)
         self._running.append(running := _Running(header, pieces, resident, time.monotonic()))
         step, shards = Step(kind.layer, kind.source, bucket, version), self._shards(running)
         if len(self._running) > 1 or self._seconds.get(bucket, math.inf) >= self._devices.quick_seconds:
@@ -195,6 +195,8 @@ class Stepper:
             if stop == job.call.tokens:
                 whole = entry.parts[0] if start == 0 else np.concatenate(entry.parts)
                 job.finish(job, Reply(whole, entry.queue_seconds, entry.compute_seconds, info.weights_digest))
+            elif job.on_step:
+                job.on_step(False)
         self._tally.add(info.layer, placement, results)
         return end
 

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 Opener = Callable[[pb.UpdateRequest], tuple[Model, str]]  # It checks every header, and gives the model's fingerprint.
 
+_REMEMBERED = 16  # fingerprints, by which a client knows services that an update has yet to reach for the same model
 _RESTART_SECONDS = 900.0  # for which a replica that is down at the end is awaited
 
 
@@ -43,6 +44,8 @@ class Updater:
         model, fingerprint = await asyncio.to_thread(self._opener, request)
         next(iter(self._replicas[0].origins.values())).model.require_same_shapes(model)
         infos, done = await asyncio.to_thread(model.layer_infos), list[int]()
+        earlier = dict.fromkeys((*self._description.earlier_fingerprints, self._description.model_fingerprint))
+        self._ingress.serve(replace(self._description, earlier_fingerprints=tuple(earlier)[-_REMEMBERED:]))
         for info in infos:
             self._replacing = asyncio.create_task(self._replace(Origin(model, info)))
             try:

@@ -3,7 +3,7 @@
 A service has a random key. It gives an admitted client a ticket, and a secret that follows from the two. Whoever holds
 the key can work the secret out from the ticket. Each end then signs both ends' nonces with it:
 
-    caller:   HELLO      the greeting, its nonce, its ticket
+    caller:   HELLO      the greeting, its nonce, its ticket, its branch
     listener: CHALLENGE  its nonce, its signature
     caller:   PROOF      its signature
 
@@ -21,7 +21,7 @@ LONGEST_FRAME = 64  # bytes, of any of them
 
 _GREETING = b"moe-cluster/1\0\0\0"
 _TICKET = struct.Struct("<QQ")  # its holder, and when it expires in seconds since 1970
-_NONCE_BYTES = 16
+_NONCE_BYTES, _BRANCH_BYTES = 16, 4
 _LIFE_SECONDS = 3600
 
 
@@ -33,6 +33,7 @@ class Refused(ConnectionError):
 class Pass:
     ticket: bytes
     secret: bytes = field(repr=False)
+    branch: int = 0  # Processes that share a ticket count as separate clients, as they would with their own.
 
     @classmethod
     def issue(cls, key: bytes, holder: int) -> "Pass":
@@ -45,7 +46,7 @@ class Greeting:
 
     def __init__(self, own: Pass) -> None:
         self._secret, self._nonce = own.secret, secrets.token_bytes(_NONCE_BYTES)
-        self.hello = _GREETING + self._nonce + own.ticket
+        self.hello = _GREETING + self._nonce + own.ticket + own.branch.to_bytes(_BRANCH_BYTES, "little")
 
     def proof(self, challenge: bytes) -> bytes:
         nonces = self._nonce + challenge[:_NONCE_BYTES]
@@ -58,10 +59,12 @@ class Challenge:
     """The listener's side."""
 
     def __init__(self, key: bytes, hello: bytes) -> None:
+        hello, branch = hello[:-_BRANCH_BYTES], int.from_bytes(hello[-_BRANCH_BYTES:], "little")
         theirs, ticket = hello[len(_GREETING) : -_TICKET.size], hello[-_TICKET.size :]
         if not hello.startswith(_GREETING) or len(theirs) != _NONCE_BYTES:
             raise Refused("that is no greeting")
         self._holder, expiry = _TICKET.unpack(ticket)
+        self._holder ^= branch << 32
         if expiry < time.time():
             raise Refused("the ticket has expired")
         secret, ours = _sign(key, ticket), secrets.token_bytes(_NONCE_BYTES)

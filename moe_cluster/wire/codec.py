@@ -88,7 +88,8 @@ def read_description(reply: pb.DescribeReply) -> Description:
     fields = to_dict(reply)
     layers = tuple(LayerInfo(**layer | {"routing": Routing(**layer["routing"])}) for layer in fields["layers"])
     limits = Limits(**fields["limits"])
-    return Description(reply.model, reply.model_type, layers, tuple(reply.buckets), limits, reply.model_fingerprint)
+    fingerprints = reply.model_fingerprint, tuple(reply.earlier_fingerprints)
+    return Description(reply.model, reply.model_type, layers, tuple(reply.buckets), limits, *fingerprints)
 
 
 def to_dict(message: Message) -> Any:

@@ -11,7 +11,7 @@ from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.wire.codec import DTYPES, dtype_code
 
 REQUEST, CANCEL, REPLY, ERROR, WATCH, ROUTES = range(4, 10)  # types of frame
-STARTED, ORDER, REPORT, STEP, NEWS = range(64, 69)  # These pass only among a front-end and its hosts.
+IN_STEP, ORDER, REPORT, STEP, NEWS = range(64, 69)  # These pass only among a front-end and its hosts.
 
 WHOLE = 1 << 16  # A request counts as this many shares. One that is cut across hosts divides them among its parts.
 ALONE_AFTER = 2  # losses of its hosts, after which a request has its steps to itself

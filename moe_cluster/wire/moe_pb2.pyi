@@ -89,7 +89,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, direct: _Optional[bool] = ...) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("model", "model_type", "layers", "buckets", "limits", "offer", "model_fingerprint")
+    __slots__ = ("model", "model_type", "layers", "buckets", "limits", "offer", "model_fingerprint", "earlier_fingerprints")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -97,6 +97,7 @@ class DescribeReply(_message.Message):
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     OFFER_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     model_type: str
     layers: _containers.RepeatedCompositeFieldContainer[LayerInfo]
@@ -104,7 +105,8 @@ class DescribeReply(_message.Message):
     limits: Limits
     offer: Offer
     model_fingerprint: str
-    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., model_fingerprint: _Optional[str] = ...) -> None: ...
+    earlier_fingerprints: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., model_fingerprint: _Optional[str] = ..., earlier_fingerprints: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Offer(_message.Message):
     __slots__ = ("port", "ip", "certificate", "ticket", "secret", "turn")

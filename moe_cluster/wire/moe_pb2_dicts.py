@@ -42,6 +42,7 @@ class DescribeReplyDict(TypedDict):
     limits: LimitsDict
     offer: OfferDict
     model_fingerprint: str
+    earlier_fingerprints: list[str]
 
 class OfferDict(TypedDict):
     port: int

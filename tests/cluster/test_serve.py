@@ -88,11 +88,11 @@ def test_two_services_pool_their_layers(tiny, tmp_path):
     with (
         moe_cluster.serve(tiny.folder, layers=[1], **flags) as a,
         moe_cluster.serve(tiny.folder, layers=[2], **flags) as b,
+        moe_cluster.Client(f"{a.address},{b.address}", token="t" * 32) as client,
     ):
-        with moe_cluster.Client(f"{a.address},{b.address}", token="t" * 32) as client:
-            assert [info.layer for info in client.describe().layers] == [1, 2]
-            for layer in (1, 2):
-                tiny.check(client, 5, layer)
+        assert [info.layer for info in client.describe().layers] == [1, 2]
+        for layer in (1, 2):
+            tiny.check(client, 5, layer)
 
 
 def test_a_models_fingerprint_is_the_same_whichever_layers_are_served(tiny, tmp_path):

@@ -22,7 +22,7 @@ def cases():
                 yield pytest.param(mesh, path, id=f"{mesh}-{name}", marks=[] if (mesh, name) in QUICK else slow)
 
 
-@pytest.mark.parametrize(("mesh", "path"), cases())
+@pytest.mark.parametrize(("mesh", "path"), list(cases()))
 def test_any_pattern_of_counts_is_right_with_no_new_compile(mesh, path: Choices):
     model = MemoryModel.of(4)
     runtime, spec = start_runtime(model, mesh, path), model.first_spec

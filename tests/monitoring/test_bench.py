@@ -15,7 +15,7 @@ from moe_cluster.errors import Error, ResourceExhaustedError
 from moe_cluster.monitoring.loops import closed_loop, open_loop
 from moe_cluster.monitoring.workload import make_requests
 from moe_cluster.spec import Routing
-from tests.serving.conftest import SPEC, front, make_front  # noqa: F401
+from tests.serving.conftest import SPEC, front, make_front, transport  # noqa: F401
 
 
 @pytest.mark.parametrize("skew", [0, 1, 2])

@@ -1,6 +1,7 @@
 """The direct transport: who gets in, what a frame may be, and what happens where it cannot be reached."""
 
 import asyncio
+import os
 import random
 import socket
 import threading
@@ -14,18 +15,22 @@ import pytest
 
 import moe_cluster
 from moe_cluster.calls import Inputs
+from moe_cluster.client import entrances
 from moe_cluster.client.link import read_outcome
+from moe_cluster.serving import server, station
 from moe_cluster.serving.access import Access
 from moe_cluster.serving.station import Addresses, addresses_for
 from moe_cluster.transport import tickets
 from moe_cluster.transport.dialing import BlockingConnection, Door
 from moe_cluster.transport.framing import PREFIX, Connection
+from moe_cluster.transport.listening import Listener
 from moe_cluster.transport.tickets import Pass
 from moe_cluster.wire import direct
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.direct import Envelope
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
 from tests.service import wait_until
+from tests.serving.certificates import Authority
 from tests.serving.conftest import LIMITS, rows
 
 TOKEN = "client-" * 4
@@ -280,6 +285,42 @@ def test_a_host_listens_no_more_widely_than_the_front_end(listen, own, expected)
     assert addresses_for(listen, own, front="192.0.2.1") == expected
 
 
-def test_an_async_client_can_move_to_another_event_loop(front):
-    client = moe_cluster.AsyncClient(front.address)
-    assert [len(asyncio.run(client.forward(1, rows(n)))) for n in (1, 2)] == [1, 2]
+def test_an_async_client_serves_many_loops_in_turn(front):
+    client = moe_cluster.AsyncClient(front.address, timeout=10)
+    for _ in range(70):
+        assert len(asyncio.run(client.forward(1, rows(1)))) == 1
+
+
+def test_forked_children_do_not_share_one_limit(make_front):
+    """A successor is what a child gets. Each opens a link and a blocking connection."""
+    front = make_front()
+    front.client.forward(1, rows(1))
+    for _ in range(40):
+        child = front.connect()
+        child._cores[os.getpid()] = front.client._first_core.successor()
+        assert [len(child.forward(1, rows(1))) for _ in range(2)] == [1, 1]
+
+
+def test_a_host_that_refused_one_dial_is_tried_again(make_front, monkeypatch):
+    front, real, failed = make_front(), entrances.dial, []
+
+    async def dial(door, *rest):
+        if door.port == front.replica.link.hosts[0].route.port and not failed:
+            failed.append(1)
+            raise ConnectionResetError
+        return await real(door, *rest)
+
+    monkeypatch.setattr(entrances, "dial", dial)
+    front.client.forward(1, rows(1))
+    wait_until(lambda: front.client._first_core.pool.upstreams[0]._entrances.gangs, 20)
+
+
+def test_a_client_with_tls_sends_no_rows_in_the_clear(make_front, tmp_path, monkeypatch, caplog):
+    """As behind a proxy that ends TLS: gRPC is encrypted, and the service's own listeners are not."""
+    for module in (server, station):
+        monkeypatch.setattr(module, "Listener", lambda bound, key, tls, welcome: Listener(bound, key, False, welcome))
+    authority = Authority(tmp_path / "ours")
+    front = make_front(access=Access(tls=authority.issue("127.0.0.1")))
+    front.connect(tls=moe_cluster.Tls(authority.file)).forward(1, rows(1))
+    assert front.traffic()["relayed_tokens"] == 1
+    assert "would not be encrypted" in caplog.text

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -53,6 +54,7 @@ def test_a_full_step_is_sent_while_the_one_before_it_runs_and_a_part_filled_one_
     wait_until(lambda: front.traffic()["queued_tokens"] == 100)
     futures.append(front.client.submit(3, rows(200)))
     wait_until(lambda: front.traffic()["queued_tokens"] == 172)
+    wait_until(lambda: len(front.replica.steps) > 1)
     assert [step.tokens for step in front.replica.steps] == [1, 128]
 
 
@@ -188,3 +190,22 @@ def test_closing_a_client_ends_its_retries(front):
     with pytest.raises(moe_cluster.CancelledError):
         front.client.forward(1, rows(1))
     assert isinstance(future.exception(timeout=20), moe_cluster.CancelledError)
+
+
+def test_an_innocent_request_of_several_steps_is_not_blamed(make_front):
+    front = make_front()
+    front.replica.restarts_itself = True
+
+    def failure(step, x):
+        time.sleep(0.02)
+        return RuntimeError("poison") if (x == 777).any() else None
+
+    front.replica.failure = failure
+    front.replica.open.clear()
+    innocent = front.client.submit(1, rows(2000))
+    wait_until(lambda: front.replica.steps)
+    poison = front.connect().submit(3, np.full((1, 16), 777, np.float32))
+    time.sleep(0.3)
+    front.replica.open.set()
+    assert isinstance(poison.exception(20), moe_cluster.InternalError)
+    np.testing.assert_array_equal(innocent.result(20), rows(2000) + 1)

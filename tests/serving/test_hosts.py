@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import moe_cluster
+from moe_cluster.serving.server import Ports
 from tests.service import wait_until
-from tests.serving.conftest import hold, rows
+from tests.serving.conftest import ONCE, hold, rows
 
 
 def test_calls_are_spread_over_the_hosts_and_a_large_one_is_cut_across_them(make_front):
@@ -62,7 +63,6 @@ def test_rows_at_a_frozen_host_go_to_another_replica_once_it_is_silent(make_fron
     front.run(fall_silent())
     later = [front.client.submit(3, rows(1)) for _ in range(4)]
     assert [len(future.result(20)) for future in later] == [1] * 4
-    front.set_ready(False)
     assert [len(future.result(20)) for future in futures] == [2, 2]
 
 
@@ -85,3 +85,25 @@ def test_services_of_different_models_are_refused_by_name(make_front, call):
     with pytest.raises(moe_cluster.ConfigError, match=f"{ours.address} serves tiny and {other.address}.*aa.*bb"):
         call([ours.address, other.address])(1, rows(1))
     assert ours.replica.steps == []
+
+
+@ONCE
+@pytest.mark.parametrize("pin", [False, True])
+def test_an_address_that_was_down_at_first_is_refused_if_it_has_another_model(make_front, pin):
+    ours, absent = make_front(layers=(1,), fingerprint="aa"), make_front(layers=(2,), fingerprint="aa")
+    absent.stop()
+    with moe_cluster.Client([ours.address, absent.address], pin=pin, timeout=10) as client:
+        client.forward(1, rows(1))
+        make_front(ports=Ports(port=int(absent.address.split(":")[1])), layers=(2,), fingerprint="bb", shift=10)
+        with pytest.raises(moe_cluster.ConfigError):
+            client.forward(2, rows(1))
+
+
+@ONCE
+def test_blocking_calls_that_are_cut_take_the_addresses_in_turn(make_front):
+    fronts = make_front(hosts=2), make_front(hosts=2)
+    with moe_cluster.Client([front.address for front in fronts]) as client:
+        for _ in range(20):
+            client.forward(1, rows(100))
+    tokens = [sum(step.tokens for step in front.replica.steps) for front in fronts]
+    assert min(tokens) >= 500, tokens

@@ -133,3 +133,22 @@ def test_rows_that_grow_past_the_queue_are_split_by_our_client_and_refused_as_to
     np.testing.assert_array_equal(call(front.address, fp8=True, retries=False)(1, x), x + 1)
     with grpc.insecure_channel(front.address) as channel, pytest.raises(grpc.RpcError, match="too large"):
         MoeClusterStub(channel).Forward(request(0, 1, fp8.pack(x)))
+
+
+@pytest.mark.parametrize("transport", ["grpc"])
+def test_expired_rows_do_not_pile_up_behind_a_frozen_host(make_front):
+    front = make_front()
+
+    async def freeze():
+        for connection in front.replica._stations[0]._connections:
+            if type(connection.receiver).__name__ == "RelaySession":
+                connection._transport.pause_reading()
+
+    front.client.forward(1, rows(1))
+    front.run(freeze())
+    x = rows(3000)
+    for _ in range(100):
+        with pytest.raises(moe_cluster.DeadlineExceededError):
+            front.client.forward(1, x, timeout=0.03)
+    held = sum(len(piece) for piece in front.replica.link.hosts[0].rows.connection._unsent if not callable(piece))
+    assert held <= front.description.limits.max_queued_bytes, front.traffic()["queued_bytes"]

@@ -1,15 +1,17 @@
 """Which weights answered: digests, pins and updates. Weights with a `shift` add that much more to each row."""
 
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import moe_cluster
+from moe_cluster.client.pins import Pins
 from moe_cluster.serving.access import Access
 from moe_cluster.serving.server import Ports
 from tests.service import wait_until
-from tests.serving.conftest import hold, rows
+from tests.serving.conftest import ONCE, hold, rows
 from tests.serving.hosts import Weights
 
 OLD, NEW = f"{0:016}", f"{10:016}"
@@ -116,3 +118,40 @@ def test_an_update_needs_the_admin_token(make_front):
     with pytest.raises(moe_cluster.PermissionDeniedError):
         front.connect(token="client-" * 4).update(offer(front))
     assert len(front.connect(token="admin-" * 4).update("new")) == 2
+
+
+@ONCE
+def test_a_request_of_two_waves_ends_while_an_update_passes_between_addresses(make_front):
+    one, two = make_front(), make_front()
+    with moe_cluster.Client([one.address, two.address], timeout=20) as client:
+        client.forward(1, rows(4000))
+        one.client.update(offer(one))
+        assert len(np.unique((client.forward(1, rows(4000)) - rows(4000)).round())) == 1
+
+
+def test_a_cut_request_ends_when_an_update_failed_on_one_replica(make_front):
+    front = make_front(2)
+
+    async def refuse(origin, unchanged):
+        raise front.broken_error
+
+    front.replicas[1].replace = refuse
+    with pytest.raises(moe_cluster.Error, match="on replicas"):
+        front.client.update(offer(front))
+    assert len(np.unique((front.client.forward(1, rows(200), timeout=20) - rows(200)).round())) == 1
+
+
+def test_a_pin_holds_when_the_first_server_had_no_digests():
+    pins = Pins(True)
+    pins.note(SimpleNamespace(layers=[SimpleNamespace(layer=1, weights_digest="")]))
+    with pytest.raises(moe_cluster.WeightsChangedError):
+        pins.check(1, "another-model", pins.demanded(1))
+
+
+@ONCE
+def test_a_new_client_is_served_while_an_update_passes_between_addresses(make_front):
+    one, two = make_front(fingerprint="aa"), make_front(fingerprint="aa")
+    one.server._handlers.updater._opener = lambda request: (one.updates[request.model], "bb")
+    one.client.update(offer(one))
+    with moe_cluster.Client([one.address, two.address], timeout=20) as client:
+        assert len(client.forward(1, rows(1))) == 1
