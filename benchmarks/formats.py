@@ -1,9 +1,14 @@
 """Granite in each weight format, and with rows in FP8: perplexity, bytes and time. `python -m benchmarks.formats`"""
 
 import functools
+import itertools
 import math
 import statistics
+import time
+from dataclasses import replace
 
+import jax
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -11,9 +16,24 @@ import moe_cluster
 from benchmarks.layer.limits import Gauge
 from benchmarks.service.rig import service
 from benchmarks.timing import GRANITE, medians, print_table, prose
+from moe_cluster.checkpoint.readers import DummyReader
+from moe_cluster.formats import NVFP4, WeightFormat
 from moe_cluster.integrations.transformers import from_pretrained, load_tokenizer
+from moe_cluster.layer import make_mesh, make_plan, shard_weights
+from moe_cluster.runtime.runners import whole_step
+from moe_cluster.spec import Choices, ExpertSpec, Formats, LayerSpec, MeshShape, Routing
 
 FORMATS = {"bfloat16": None, **{name: name for name in ("fp8", "int8", "mxfp4", "nvfp4", "int4")}}
+CHECKPOINT_FORMATS = {
+    "bfloat16": WeightFormat(),
+    "NVFP4": NVFP4,
+    "MXFP8": WeightFormat("fp8", 32),
+    "int8 in blocks of 128": WeightFormat("int8", 128),
+    "int8 in groups of 32, with zero points": WeightFormat("int8", 32, zero_point=True),
+    "int4 in groups of 32": WeightFormat("int4", 32, "bfloat16"),
+    "int4 in groups of 32, with zero points": WeightFormat("int4", 32, "bfloat16", zero_point=True),
+    "int4 in groups of 128, with zero points and activation order": WeightFormat("int4", 128, "float16", True, True),
+}
 WINDOW, LAYERS, CHOSEN = 512, 24, 8 / 32
 
 
@@ -43,6 +63,26 @@ def weight_formats() -> None:
     print_table(["Format", "Perplexity", "Resident MiB", "One token, ms", "Of the bandwidth limit"], rows)
 
 
+def checkpoint_formats() -> None:
+    """One token on one thread, in processor time, for the forms that only checkpoints bring. Weights are random."""
+    mesh, steps = make_mesh(MeshShape(), jax.devices()[:1]), {}
+    for name, format in CHECKPOINT_FORMATS.items():
+        experts = ExpertSpec(512, formats=Formats(format, format, replace(format, reordered=False)))
+        spec = LayerSpec(1024, 32, Routing(8), experts)
+        plan = make_plan(spec, mesh, Choices(cores=1))
+        steps[name] = [whole_step(shard_weights(DummyReader(spec, layer), plan), plan) for layer in range(6)]
+    xs = np.random.default_rng(0).standard_normal((48, 1, 1024)).astype(ml_dtypes.bfloat16)
+    seconds: dict[str, list[float]] = {name: [] for name in steps}
+    for name in [*steps] * 9:
+        started = time.thread_time()
+        for x, step in zip(xs, itertools.cycle(steps[name])):
+            assert step and step.run("router", [x])
+        seconds[name].append((time.thread_time() - started) / len(xs))
+    usual = {name: statistics.median(times) for name, times in seconds.items()}
+    rows = [[name, f"{1e3 * own:.2f} ({usual['bfloat16'] / own:.2f}x)"] for name, own in usual.items()]
+    print_table(["Format", "One token on one thread, ms"], rows)
+
+
 def fp8_rows() -> None:
     settings = {"devices_per_host": 2, "exchange": "all_to_all", "max_batch_tokens": WINDOW}
     cells = []
@@ -56,4 +96,5 @@ def fp8_rows() -> None:
 
 if __name__ == "__main__":
     weight_formats()
+    checkpoint_formats()
     fp8_rows()
