@@ -65,7 +65,9 @@ class Config:
     def read(cls, store: Store) -> "Config":
         values, where = read_json(store, "config.json"), store.where("config.json")
         if values is None:
-            raise CheckpointError(f"{where}: no such file; give the folder that holds the model's config.json")
+            raise CheckpointError(
+                f"{where}: no such file; give the folder that holds the model's config.json (GGUF is not read)"
+            )
         return cls.of(values, where)
 
     @classmethod
@@ -95,7 +97,7 @@ class Config:
         if not found:
             return default if key in self.values else self.defaults.get(key, default)
         # The tensors settle the number of experts, and their own dtype.
-        if names not in _SPELLINGS[:2] and (other := [n for n in found if self.values[n] != self.values[found[0]]]):
+        if names not in _SPELLINGS[:2] and (other := [n for n in found[1:] if self.values[n] != self.values[found[0]]]):
             both = " but ".join(f"{name} is {json.dumps(self.values[name])}" for name in (found[0], other[0]))
             raise self.error(f"{both}, and they mean the same; remove the wrong one")
         return self.values[found[0]]

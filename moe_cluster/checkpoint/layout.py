@@ -25,7 +25,7 @@ _IN_A_LAYER = re.compile(r"((.*?)(?:layers|blocks)\.(\d+)\.)")
 _ROUTERS = ("gate", "router", "router.gate", "router.layer", "router.classifier", "router.proj", "gate.wg")
 _SELECTION_BIASES = (
     *(f"{owner}e_score_correction_bias" for owner in ("gate.", "", "router.", "experts.", "moe_statics.")),
-    *("expert_bias", "gate.expert_bias", "gate.bias", "router_bias"),
+    *("gate.moe_statics.e_score_correction_bias", "expert_bias", "gate.expert_bias", "gate.bias", "router_bias"),
 )
 _SHARED = ("shared_experts", "shared_expert", "shared_mlp")
 _PROJECTIONS = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"), ("linear_gate", "up_proj", "down_proj"))

@@ -114,6 +114,8 @@ class Model:
 
 def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
     """`name` is a Hugging Face name, a folder or an fsspec URL."""
+    if str(name).lower().endswith(".gguf"):
+        raise CheckpointError(f"{name}: GGUF is not read; give the model's safetensors checkpoint")
     store = open_store(str(name), options.revision, options.token)
     config = Config.read(store)
     family = find_family(config, {**BUILT_IN, **REFUSED})
@@ -134,8 +136,10 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
         }
     else:
         finder = Finder(Tensors(store), family.names, quantisation)
-        if hidden := sorted({n for n in finder.blocks if n < family.num_layers(config)} - set(moe_layers)):
-            log.warning("layers %s have experts, but %s calls them dense, so they are not served", hidden, config.where)
+        count = family.num_layers(config)
+        predicting = range(count, count + config.count("num_nextn_predict_layers", 0))
+        if others := sorted(set(finder.blocks) - {*moe_layers, *predicting}):
+            log.warning("layers %s have experts, but not according to %s, so they are not served", others, config.where)
         finder.tensors.read_headers(finder.files(layers))
         for layer in layers:
             specs[layer] = _resized(specs[layer], finder, layer, config)

@@ -1,4 +1,4 @@
-"""Each family against transformers' own block."""
+"""The main families against transformers' own blocks. tests/integrations/test_census.py has all the families."""
 
 import json
 
@@ -25,12 +25,6 @@ MAIN = [
     "gpt_oss",
     "llama4_text",
 ]
-# The others are in tests/integrations/test_census.py.
-IN_TRANSFORMERS = [
-    *MAIN,
-    *("granitemoeshared", "granitemoehybrid", "minimax", "minimax_m2", "mellum", "flex_olmo", "qwen3_next"),
-    *("qwen3_5_moe_text", "deepseek_v32", "glm4_moe_lite", "glm_moe_dsa", "dots1", "solar_open"),
-]
 X = np.random.default_rng(0).normal(size=(13, 64)).astype(np.float32)
 
 
@@ -42,7 +36,7 @@ def check(folder, model, mesh="data=1"):
             assert row_error(experts.forward(layer, X), block_output(block, X)) < 1e-4
 
 
-@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
+@pytest.mark.parametrize("model_type", MAIN)
 def test_the_hubs_layout_and_the_fused_one(model_type, tmp_path):
     model = write_tiny(model_type, tmp_path / "hub")
     model.save_pretrained(tmp_path / "fused", save_original_format=False)

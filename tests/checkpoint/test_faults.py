@@ -94,6 +94,7 @@ ROTATION = {"config_groups": {"r": {"type": "hadamard", "apply": [{"targets": ["
         ({"score_function": "sigmoid"}, "score_function"),
         ({"routed_scaling_factor": 2.5}, "routed_scaling_factor"),
         ({"routed_scaling_factor": float("nan")}, "routed_scaling_factor is NaN"),
+        ({"model_type": "gpt_oss", "swiglu_limit": float("nan")}, "swiglu_limit is NaN(?! but)"),
         ({"n_group": 4, "topk_group": 2}, "n_group"),
         ({"moe_latent_size": 16}, "moe_latent_size"),
         ({"moe_top_k": 1}, "num_experts_per_tok is 3 but moe_top_k is 1"),
@@ -151,6 +152,20 @@ def test_a_weight_that_is_not_finite(single, name, value, dtype):
 def test_two_models_in_one_checkpoint_are_both_named(single):
     edit_tensors(single, lambda name, tensor: {name: tensor, f"language_model.{name}": tensor})
     refused(single, "model.safetensors", r"both model\.layers.* and language_model\.model\.layers")
+
+
+@pytest.mark.parametrize("changes", [{"mlp_only_layers": [1, 2]}, {"num_hidden_layers": 2}])
+def test_experts_that_the_config_leaves_out_are_reported(single, changes, caplog):
+    edit_config(single, **changes)
+    assert list(open_model(single).specs) == [0]
+    assert "layers [2] have experts" in caplog.text
+
+
+def test_gguf_is_refused_by_name(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    for name in (tmp_path, tmp_path / "model.gguf"):
+        with pytest.raises(moe_cluster.CheckpointError, match="GGUF is not read"):
+            open_model(name)
 
 
 def test_a_dense_layer_cannot_be_asked_for(single):

@@ -84,15 +84,15 @@ def test_the_values_are_the_makers_and_the_config_alone_gives_the_format(spellin
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-ONE_OF_A_KIND = ("compressed-nvfp4", "gptq-int4-actorder", "awq-int4", "compressed-int4-channel")
+LAYOUTS = [("data=1", "auto"), ("attn_dp=2,model=2", "auto"), ("model=4", "xla")]
+IN_CI = [("compressed-nvfp4", *LAYOUTS[2]), ("gptq-int4-actorder", *LAYOUTS[1]), ("awq-int4", *LAYOUTS[0])]
 
 
 @pytest.mark.parametrize(
     ("spelling", "mesh", "kernel"),
     [
-        pytest.param(name, *how, marks=() if name in ONE_OF_A_KIND else (pytest.mark.slow, pytest.mark.exhaustive))
-        for name in SETTINGS
-        for how in (("data=1", "auto"), ("attn_dp=2,model=2", "auto"), ("model=4", "xla"))
+        pytest.param(*case, marks=() if case in IN_CI else (pytest.mark.slow, pytest.mark.exhaustive))
+        for case in ((name, *layout) for name in SETTINGS for layout in LAYOUTS)
     ],
 )
 def test_the_layer_however_it_is_split(spelling, mesh, kernel, tmp_path):

@@ -17,6 +17,16 @@ SAMPLE = ("deepseek_v4", "nemotron_h", "gemma4_text", "longcat_flash", "phimoe",
 IDS = torch.randint(3, 90, (2, 7), generator=torch.Generator().manual_seed(0))
 
 
+def contents(folder):
+    """The last layer's spec, one of its experts, and its router where the service uses one."""
+    model = open_model(folder)
+    layer, spec = [*model.specs.items()][-1]
+    reader = model.reader(layer)
+    expert = reader.expert(3, slice(0, spec.experts.width))
+    matrices = [matrix.values for matrix in (expert.gate, expert.up, expert.down) if matrix]
+    return spec, matrices, None if spec.routing.by_client else vars(reader.router())
+
+
 def test_at_most_one_type_in_twenty_is_refused():
     assert set(SAMPLE) < set(TYPES)
     assert len(set(TYPES) & set(REFUSED)) <= 0.05 * len(TYPES)
@@ -35,6 +45,8 @@ def test_a_type_matches_stock(model_type, tmp_path):
             moe_cluster.load(tmp_path)
         return
 
+    stock.save_pretrained(tmp_path / "fused", save_original_format=False)
+    np.testing.assert_equal(contents(tmp_path / "fused"), contents(tmp_path))
     with moe_cluster.load(tmp_path, mesh="data=1") as experts:
         model, report = from_pretrained(tmp_path, experts, output_loading_info=True)
         blocks = moe_blocks(stock)

@@ -7,7 +7,7 @@ import transformers
 
 import moe_cluster
 from moe_cluster.integrations.transformers import from_pretrained
-from tests.checkpoint.test_families import IN_TRANSFORMERS, MAIN
+from tests.checkpoint.test_families import MAIN
 from tests.checkpoints import (
     edit_config,
     edit_tensors,
@@ -33,7 +33,7 @@ def in_process(folder, **options):
     return from_pretrained(folder, moe_cluster.load(folder, mesh="data=1"), **options)
 
 
-@pytest.mark.parametrize("model_type", IN_TRANSFORMERS)
+@pytest.mark.parametrize("model_type", MAIN)
 def test_logits_with_experts_in_this_process(model_type, tmp_path):
     """The families with a shared expert or a routed scale show that each is applied exactly once."""
     stock = write_tiny(model_type, tmp_path)

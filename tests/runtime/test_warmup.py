@@ -147,7 +147,7 @@ def test_the_interpreter_is_never_a_rival(folder):
     ("model_type", "choices", "mesh"),
     [
         ("nemotron_h", Choices(exchange="all_to_all"), "attn_dp=2,model=2"),
-        ("muse_spark", Choices(), "attn_dp=2,model=2"),
+        pytest.param("muse_spark", Choices(), "attn_dp=2,model=2", marks=(pytest.mark.slow, pytest.mark.exhaustive)),
         *(
             pytest.param(name, *how, marks=(pytest.mark.slow, pytest.mark.exhaustive))
             for name in ("nemotron_h", "ergo", "longcat_flash", "deepseek_v4", "phimoe", "laguna", "cohere2_moe")
