@@ -222,7 +222,8 @@ def _check_floats(field: str, array: np.ndarray) -> None:
         raise InvalidArgumentError(f"{field}: expected float32, float16 or bfloat16, got {array.dtype}")
     if array.itemsize == 2:  # by the bits: NumPy's own test is some twenty times slower on these types
         exponent = 0x7C00 if array.dtype == np.float16 else 0x7F80
-        finite = (array.view(np.uint16) & exponent).max(initial=0) != exponent
+        positive, negative = array.view(np.int16).max(initial=0), array.view(np.uint16).max(initial=0)
+        finite = positive < exponent and negative < 0x8000 | exponent
     else:
         finite = np.isfinite(array).all()
     if not finite:
