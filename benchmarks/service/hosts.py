@@ -34,7 +34,7 @@ from moe_cluster.wire.direct import WHOLE, Envelope
 from moe_cluster.wire.steps import HostRole, ShardResult
 
 HOSTS, DEVICES_PER_HOST, HIDDEN, SLOTS = (2, 4, 8, 16, 32, 64), 4, 64, 256
-_KEY, _STEPS, _ROUNDS = b"benchmark", 50, 3
+_KEY, _STEPS, _ROUNDS = b"benchmark", 20, 2
 _THEIRS = "import asyncio; from benchmarks.service import hosts; print(*asyncio.run(hosts.measure()).values())"
 
 
@@ -106,7 +106,7 @@ async def measure(hosts: int) -> float:
     try:
         await root.sequencer.complete.wait()
         seconds = []
-        for _ in range(7):
+        for _ in range(5):
             root.left, root.done, started = _STEPS, asyncio.Event(), time.process_time()
             root.send()
             await root.done.wait()

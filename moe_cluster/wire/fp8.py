@@ -47,7 +47,9 @@ def _unpack(rows: np.ndarray, out: np.ndarray) -> None:
     out[:] = wide
 
 
-def _by_blocks(convert: Callable[[np.ndarray, np.ndarray], None], x: np.ndarray, width: int, dtype: np.dtype) -> np.ndarray:
+def _by_blocks(
+    convert: Callable[[np.ndarray, np.ndarray], None], x: np.ndarray, width: int, dtype: np.dtype
+) -> np.ndarray:
     rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
     out, block = np.empty((len(rows), width), dtype), 1 + _BLOCK_VALUES // max(1, width)
     with np.errstate(over="ignore", invalid="ignore"):  # A bad value spoils its own row alone.
