@@ -1,9 +1,10 @@
-# These three are required. docs/gke.md has the whole procedure.
+# These three are required, though cpuHosts can stand for tpu. docs/gke.md has the whole procedure.
 tpu: "" # CHIP:TOPOLOGY, as v6e:4x4, for v5e, v5p, v6e or v7x
-model: "" # a Hugging Face name, or gs://BUCKET/FOLDER, which is mounted through GCS FUSE
+model: "" # a Hugging Face name, gs://BUCKET/FOLDER, which is mounted through GCS FUSE, or a folder in `volumes`
 image: "" # built from the Dockerfile
 
 replicas: 1 # slices, each with a front-end pod of its own
+cpuHosts: 0 # in each replica, on ordinary nodes, in place of a TPU slice. See cpu.yaml
 chipsPerHost: 0 # 0: the usual. A 2x4 is one host of 8, or with 4 here two hosts
 spareSlots: 0 # for copies of busy experts
 extraArgs: [] # for `moe-cluster serve`, as [--quantize, fp8]
@@ -14,6 +15,10 @@ drainTimeout: 30 # seconds that a stopping front-end gives the calls in flight
 cache:
   bucket: "" # a name, without gs://
   claim: "" # or a ReadWriteMany PersistentVolumeClaim
+
+# For weights and adapters, as in a pod's spec. The front-ends and the hosts all get them.
+volumes: [] # as [{name: weights, persistentVolumeClaim: {claimName: weights}}]
+volumeMounts: [] # as [{name: weights, mountPath: /weights, readOnly: true}]
 
 huggingFace:
   secret: "" # with the key `token`, for gated and private models
@@ -37,7 +42,7 @@ imagePullSecrets: [] # names
 
 networkPolicy:
   enabled: true
-  clients: # who may reach the gRPC port: by default, the release's namespace
+  clients: # who may reach the front-ends and the hosts' ingress: by default, the release's namespace
     - podSelector: {}
   scrapers: # who may reach the metrics port
     - namespaceSelector:

@@ -15,6 +15,8 @@ securityContext:
   fsGroup: 1000
   fsGroupChangePolicy: OnRootMismatch
   seccompProfile: {type: RuntimeDefault}
+  {{- /* Clients may reach these ports, so Ray and JAX must not be given one when they ask for any that is free. */}}
+  sysctls: [{name: net.ipv4.ip_local_reserved_ports, value: 50051-50069}]
 {{- with .root.Values.imagePullSecrets }}
 imagePullSecrets:
   {{- range . }}
@@ -62,6 +64,9 @@ command: [bash, -c]
 {{- if or .root.Values.cache.bucket .root.Values.cache.claim }}
 - {name: cache, mountPath: /cache}
 {{- end }}
+{{- with .root.Values.volumeMounts }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 {{- end }}
 
@@ -89,12 +94,15 @@ command: [bash, -c]
 - name: cache
   persistentVolumeClaim: {claimName: {{ quote . }}}
 {{- end }}
+{{- with .root.Values.volumes }}
+{{ toYaml . }}
+{{- end }}
 {{- end }}
 {{- end }}
 
 {{/* Has GKE add the FUSE sidecar, without limits that would slow loading. */}}
 {{- define "moe.fuseAnnotations" -}}
-{{- if or (include "moe.modelBucket" .root) .root.Values.cache.bucket -}}
+{{- if include "moe.volumes" . | contains "gcsfuse.csi.storage.gke.io" -}}
 gke-gcsfuse/volumes: "true"
 gke-gcsfuse/cpu-limit: "0"
 gke-gcsfuse/memory-limit: "0"

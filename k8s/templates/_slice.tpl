@@ -26,7 +26,7 @@ v7x: {accelerator: tpu7x, topologies: {{ include "moe.cubes" 24 }}}
 {{- $parts := splitList ":" .tpu }}
 {{- $chip := get (include "moe.chips" . | fromYaml) (first $parts) }}
 {{- if or (not $chip) (ne (len $parts) 2) }}
-  {{- fail (printf "tpu is CHIP:TOPOLOGY, as in v6e:4x4, for one of v5e, v5p, v6e, v7x; got %q" .tpu) }}
+  {{- fail (printf "tpu is CHIP:TOPOLOGY, as in v6e:4x4, for one of v5e, v5p, v6e, v7x (or set cpuHosts); got %q" .tpu) }}
 {{- end }}
 {{- $topology := last $parts }}
 {{- if not (has $topology $chip.topologies) }}

@@ -57,10 +57,16 @@ spec:
             - serve
             - {{ include "moe.model" . | quote }}
             - --ray-address={{ include "moe.head" . }}:6379
+            {{- if .Values.cpuHosts }}
+            - --hosts={{ int .Values.cpuHosts }}
+            {{- else }}
             - --tpu={{ .Values.tpu }}
+            {{- end }}
             - --listen=0.0.0.0
             - --port=50051
             - --health-port=50052
+            - --direct-port=50053
+            - --ingress-port=50054
             - --start-timeout={{ int .Values.startTimeout }}
             - --drain-timeout={{ int .Values.drainTimeout }}
             {{- if or .Values.cache.bucket .Values.cache.claim }}
@@ -97,6 +103,7 @@ spec:
           ports:
             - {name: grpc, containerPort: 50051}
             - {name: health, containerPort: 50052}
+            - {name: direct, containerPort: 50053}
             - {name: metrics, containerPort: 8080}
           # Start-up ends when the port answers. Loading may then take any time: `serve` watches its progress itself.
           startupProbe:

@@ -11,7 +11,7 @@ spec:
       {{- include "moe.labels" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    # Any port: Ray, JAX and the step channel each pick their own.
+    # Any port: Ray, JAX and the sequencer each pick their own.
     - from:
         - podSelector:
             matchLabels:
@@ -19,7 +19,7 @@ spec:
     {{- /* A rule with an empty `from` would admit everyone. */}}
     {{- with .Values.networkPolicy.clients }}
     - from: {{ toJson . }}
-      ports: [{port: grpc}]
+      ports: [{port: grpc}, {port: direct}, {port: 50054, endPort: 50069}] # A host takes the first free one of the range.
     {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}

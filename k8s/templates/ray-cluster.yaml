@@ -36,8 +36,18 @@ spec:
 
 {{- define "moe.hostPod" -}}
 {{- $pod := dict "root" . "own" .Values.hosts "storage" true }}
-{{- $slice := include "moe.slice" .Values | fromYaml }}
-{{- $chips := dict "google.com/tpu" (toString $slice.chipsPerHost) -}}
+{{- $own := .Values.hosts }}
+{{- /* One CPU is what a host reserves, so each pod gets exactly one. It uses every core that it finds. */}}
+{{- $offer := "--num-cpus=1" }}
+{{- if not .Values.cpuHosts }}
+  {{- $slice := include "moe.slice" .Values | fromYaml }}
+  {{- $chips := dict "google.com/tpu" (toString $slice.chipsPerHost) }}
+  {{- $offer = printf `--num-cpus=2 --resources='{"TPU": %d}'` (int $slice.chipsPerHost) }}
+  {{- $own = dict
+    "nodeSelector" (merge $slice.nodeSelector $own.nodeSelector)
+    "tolerations" (append $own.tolerations (dict "key" "google.com/tpu" "operator" "Exists" "effect" "NoSchedule"))
+    "resources" (merge (dict "requests" (deepCopy $chips) "limits" (deepCopy $chips)) $own.resources) }}
+{{- end -}}
 metadata:
   labels:
     {{- include "moe.labels" . | nindent 4 }}
@@ -48,8 +58,18 @@ metadata:
 spec:
   {{- include "moe.podSettings" $pod | nindent 2 }}
   restartPolicy: Never # so that KubeRay replaces the whole slice
-  nodeSelector: {{ merge $slice.nodeSelector .Values.hosts.nodeSelector | toJson }}
-  tolerations: {{ append .Values.hosts.tolerations (dict "key" "google.com/tpu" "operator" "Exists" "effect" "NoSchedule") | toJson }}
+  nodeSelector: {{ toJson $own.nodeSelector }}
+  tolerations: {{ toJson $own.tolerations }}
+  {{- if .Values.cpuHosts }}
+  topologySpreadConstraints:
+    - maxSkew: 1
+      topologyKey: kubernetes.io/hostname
+      whenUnsatisfiable: ScheduleAnyway
+      labelSelector:
+        matchLabels:
+          {{- include "moe.labels" . | nindent 10 }}
+          app.kubernetes.io/component: host
+  {{- end }}
   containers:
     - name: host
       {{- include "moe.containerSettings" $pod | nindent 6 }}
@@ -58,13 +78,13 @@ spec:
           {{ include "moe.openFiles" . }}
           {{- include "moe.waitForHead" . | nindent 10 }}
           exec {{ include "moe.rayStart" . }} \
-            --address={{ include "moe.head" . }}:6379 --num-cpus=2 --resources='{"TPU": {{ $slice.chipsPerHost }}}'
+            --address={{ include "moe.head" . }}:6379 {{ $offer }}
       env:
         {{- include "moe.env" $pod | nindent 8 }}
       ports:
         - {name: metrics, containerPort: 8080}
       {{- include "moe.rayProbes" . | nindent 6 }}
-      resources: {{ merge (dict "requests" (deepCopy $chips) "limits" (deepCopy $chips)) .Values.hosts.resources | toJson }}
+      resources: {{ toJson $own.resources }}
       volumeMounts:
         {{- include "moe.mounts" $pod | nindent 8 }}
   volumes:
@@ -78,7 +98,7 @@ spec:
 {{- if .Release.IsUpgrade }}
   {{- $running := lookup "ray.io/v1" "RayCluster" .Release.Namespace (include "moe.rayCluster" .) }}
   {{- if ne $digest (dig "metadata" "annotations" "moe-cluster/pods" $digest $running) }}
-    {{- fail "this upgrade changes the pods of the head or the TPU hosts (their image, slice, buckets or settings), which cannot be done in place: install a second release and switch traffic to it, as docs/gke.md shows" }}
+    {{- fail "this upgrade changes the pods of the head or the hosts (their image, slice, buckets, volumes or settings), which cannot be done in place: install a second release and switch traffic to it, as docs/gke.md shows" }}
   {{- end }}
 {{- end }}
 apiVersion: ray.io/v1
@@ -99,10 +119,12 @@ spec:
       {{- toYaml $head | nindent 6 }}
   workerGroupSpecs:
     - groupName: slice
-      replicas: {{ .Values.replicas }}
-      minReplicas: {{ .Values.replicas }}
-      maxReplicas: {{ .Values.replicas }}
-      numOfHosts: {{ (include "moe.slice" .Values | fromYaml).hosts }}
+      {{- /* CPU hosts belong to no slice: any free ones will do for a front-end. */}}
+      {{- $groups := mul .Values.replicas (.Values.cpuHosts | default 1) }}
+      replicas: {{ $groups }}
+      minReplicas: {{ $groups }}
+      maxReplicas: {{ $groups }}
+      numOfHosts: {{ if .Values.cpuHosts }}1{{ else }}{{ (include "moe.slice" .Values | fromYaml).hosts }}{{ end }}
       rayStartParams: {}
       template:
         {{- toYaml $host | nindent 8 }}

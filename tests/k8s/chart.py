@@ -11,6 +11,11 @@ import yaml
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "k8s"
 REQUIRED = {"tpu": "v6e:4x4", "model": "some/model", "image": "example.invalid/moe-cluster:1"}
+WEIGHTS = {
+    "model": "/weights/tiny",
+    "volumes": [{"name": "weights", "persistentVolumeClaim": {"claimName": "weights"}}],
+    "volumeMounts": [{"name": "weights", "mountPath": "/weights", "readOnly": True}],
+}
 
 
 def needs(*programs):

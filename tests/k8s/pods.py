@@ -39,6 +39,8 @@ class Pod:
         self.root = self.folder / "root"
         self.root.mkdir(parents=True)
         self._mount_all()
+        for setting in self.spec["securityContext"]["sysctls"]:
+            node.run("sh", "-c", f"echo {setting['value']} >/proc/sys/{setting['name'].replace('.', '/')}")
 
         self.env = IMAGE_ENV | added_env
         for variable in self.container["env"]:
@@ -98,7 +100,7 @@ class Pod:
 
     def _source(self, volume):
         match volume:
-            case {"csi": {"volumeAttributes": {"bucketName": name}}}:
+            case {"csi": {"volumeAttributes": {"bucketName": name}}} | {"persistentVolumeClaim": {"claimName": name}}:
                 return self.cluster.bucket(name)
             case {"emptyDir": _}:
                 (folder := self.folder / volume["name"]).mkdir()
@@ -145,6 +147,9 @@ class Cluster:
             Pod(self, "host", self._add_node("host"), added | {"TPU_WORKER_ID": str(worker)})
             for worker in range(group["numOfHosts"])
         ]
+
+    def add_cpu_host(self):
+        return Pod(self, "host", self._add_node("host"), {})
 
     def add_front_end(self):
         names = [f"{service['metadata']['name']}.default.svc" for service in self.release.all("Service")]

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.k8s.chart import CHART, Release, helm, needs
+from tests.k8s.chart import CHART, WEIGHTS, Release, helm, needs
 from tests.service import free_ports, wait_until
 
 pytestmark = [
@@ -141,8 +141,9 @@ def as_pods(release):
         *({"tpu": tpu} for tpu in ("v5e:1x1", "v5e:4x4", "v5p:2x2x1", "v5p:4x4x4", "v6e:2x4", "v7x:2x2x1")),
         {"tpu": "v6e:4x4", **EVERY_OPTION},
         {"tpu": "v7x:2x2x2", "cache": {"claim": "programs"}, "tokens": {"secret": "mine"}},
+        {"tpu": "", "cpuHosts": 2, **WEIGHTS},
     ],
-    ids=lambda values: values["tpu"],
+    ids=lambda values: values["tpu"] or "cpu",
 )
 def test_every_object_is_valid_and_every_pod_meets_the_restricted_standard(server, values):
     release = Release(**values)

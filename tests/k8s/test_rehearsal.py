@@ -13,7 +13,7 @@ import pytest
 from benchmarks.network import Network, unavailable
 from tests.checkpoints import block_output
 from tests.cluster.conftest import Tiny
-from tests.k8s.chart import Release, needs
+from tests.k8s.chart import CHART, WEIGHTS, Release, needs
 from tests.k8s.pods import Cluster
 from tests.reference import row_error
 from tests.service import wait_until
@@ -25,11 +25,11 @@ NAME = "moe-replicas.default.svc"
 
 
 @contextmanager
-def rehearsal(folder, **values):
+def rehearsal(folder, *flags, **values):
     if reason := unavailable():
         pytest.skip(reason)
     with Network() as network:
-        cluster = Cluster(Release(extraArgs=ON_CPU, **values), network, folder)
+        cluster = Cluster(Release(*flags, **{"extraArgs": ON_CPU} | values), network, folder)
         try:
             yield cluster
         finally:
@@ -43,6 +43,18 @@ def tiny(tmp_path_factory):
 
 def is_right(tiny, answer):
     return row_error(np.array(answer), block_output(tiny.blocks[1], tiny.rows(len(answer)))) < 1e-4
+
+
+def require_rows_at_the_hosts(cluster, front_end, hosts, call):
+    """On the ports that the NetworkPolicy opens, and on no others."""
+    ports = {f"{front_end.node.ip}:{port}" for port in (50051, 50053)} | {f"{pod.node.ip}:50054" for pod in hosts}
+    assert set(cluster.visit("peers", **call, token=cluster.secrets["moe-tokens"]["token"])) == ports
+
+
+def fill(folder, tiny):
+    folder.mkdir()
+    for path in tiny.folder.iterdir():
+        shutil.copyfile(path, folder / path.name)
 
 
 def certificate(folder):
@@ -78,6 +90,7 @@ def test_a_slice_of_two_hosts_serves_a_gated_model_over_tls(tiny, tmp_path):
         assert is_right(tiny, answer)
         assert [host["address"] for host in status["replicas"][0]["hosts"]] == [pod.node.ip for pod in hosts]
         assert cluster.visit("forward", **call, token=None) == "UnauthenticatedError"
+        require_rows_at_the_hosts(cluster, front_end, hosts, call)
 
         assert any(cluster.bucket("programs").glob("programs/*"))
         for pod in (head, *hosts, front_end):
@@ -105,11 +118,21 @@ def started(pod):
 def from_a_bucket(tiny, folder, replicas):
     """Slices of one host, with no shared cache. Yields the cluster, and the arguments of a call."""
     with rehearsal(folder, tpu="v6e:2x2", replicas=replicas, model="gs://weights/tiny") as cluster:
-        (model := cluster.bucket("weights") / "tiny").mkdir()
-        for path in tiny.folder.iterdir():
-            shutil.copyfile(path, model / path.name)
+        fill(cluster.bucket("weights") / "tiny", tiny)
         token = cluster.secrets["moe-tokens"]["token"]
         yield cluster, {"address": f"{NAME}:50051", "token": token, "rows": tiny.rows(5).tolist()}
+
+
+@pytest.mark.exhaustive
+def test_cpu_hosts_serve_from_a_volume(tiny, tmp_path):
+    with rehearsal(tmp_path, "--values", CHART / "cpu.yaml", tpu="", extraArgs=ON_CPU[1:2], **WEIGHTS) as cluster:
+        fill(cluster.bucket("weights") / "tiny", tiny)
+        started(cluster.add_head())
+        hosts = [started(cluster.add_cpu_host()) for _ in range(cluster.release.slices["replicas"])]
+        front_end = started(cluster.add_front_end())
+        call = {"address": f"{NAME}:50051", "rows": tiny.rows(19).tolist()}
+        assert is_right(tiny, cluster.visit("forward", **call, token=cluster.secrets["moe-tokens"]["token"])[0])
+        require_rows_at_the_hosts(cluster, front_end, hosts, call)
 
 
 @pytest.mark.exhaustive

@@ -1,5 +1,6 @@
 """What the chart renders, and what it refuses to."""
 
+import json
 import math
 import re
 import shutil
@@ -8,7 +9,8 @@ import pytest
 import yaml
 
 from moe_cluster.planning.chips import CHIPS, Slice
-from tests.k8s.chart import CHART, ROOT, Release, helm, needs
+from moe_cluster.serving.station import PORTS
+from tests.k8s.chart import CHART, ROOT, WEIGHTS, Release, helm, needs
 
 pytestmark = [pytest.mark.slow, needs("helm")]
 
@@ -16,6 +18,7 @@ ROLES = {"head", "host", "front-end"}
 ACCELERATORS = {"v5e": "tpu-v5-lite-podslice", "v5p": "tpu-v5p-slice", "v6e": "tpu-v6e-slice", "v7x": "tpu7x"}
 OPERATOR = "--api-versions", "monitoring.coreos.com/v1/PodMonitor"
 GOOGLE = "--api-versions", "monitoring.googleapis.com/v1/PodMonitoring"
+OWN_BUCKET = {"name": "adapters", "csi": {"driver": "gcsfuse.csi.storage.gke.io"}}
 
 EVERY_SLICE = """
 {{- range $name, $chip := include "moe.chips" . | fromYaml }}
@@ -74,6 +77,9 @@ def test_the_host_count_meets_the_tpu_webhooks_rule(tpu, option, hosts):
         ({"tpu": "v7x:4x4"}, "v7x has no topology"),
         ({"tpu": "v5p:4x20x20"}, "v5p has no topology"),
         ({"chipsPerHost": 8}, "v6e:4x4 has no hosts of 8 chips"),
+        ({"cpuHosts": 2}, "or cpuHosts, not both"),
+        ({"volumes": [{"name": "tmp", "emptyDir": {}}]}, "already have a volume named tmp"),
+        ({"volumeMounts": WEIGHTS["volumeMounts"]}, "names weights, which is not in volumes"),
         ({"model": ""}, "set model"),
         ({"model": "s3://bucket/model"}, "or gs://BUCKET/FOLDER"),
         ({"image": ""}, "set image"),
@@ -107,6 +113,26 @@ def test_each_slice_has_a_front_end_and_they_are_replaced_one_at_a_time():
         assert release.selected(labels) == {"front-end"}
 
 
+def test_each_service_has_the_direct_port_under_the_number_that_clients_are_told(release):
+    front_end = release.container("front-end")
+    assert (
+        "--direct-port=50053" in front_end["args"] and {"name": "direct", "containerPort": 50053} in front_end["ports"]
+    )
+    for service in release.all("Service"):
+        assert {"name": "direct", "port": 50053, "targetPort": "direct"} in service["spec"]["ports"]
+    assert len(Release(service={"port": 50053}).all("Service")[0]["spec"]["ports"]) == 1
+
+
+def test_cpu_hosts_ask_for_no_tpu_and_volumes_reach_whoever_reads_weights():
+    release = Release(tpu="", cpuHosts=3, replicas=2, **WEIGHTS)
+    assert "tpu" not in json.dumps(release.pods).lower()
+    assert (release.slices["replicas"], release.slices["numOfHosts"]) == (6, 1)
+    assert "--hosts=3" in release.container("front-end")["args"]
+    for role, pod in release.pods.items():
+        mounted = WEIGHTS["volumeMounts"][0] in release.container(role)["volumeMounts"]
+        assert mounted == (WEIGHTS["volumes"][0] in pod["spec"]["volumes"]) == (role != "head")
+
+
 def test_optional_flags_are_passed_only_when_set(release):
     usual = release.container("front-end")["args"]
     more = Release(spareSlots=2, extraArgs=["--max-queued-bytes", 1 << 31]).container("front-end")["args"]
@@ -125,7 +151,9 @@ def test_only_the_front_end_holds_more_than_rays_token():
     assert secrets("front-end") == {"mine/ray-token", "mine/token", "mine/admin-token", "hub/token"}
 
 
-@pytest.mark.parametrize("values", [{}, {"model": "gs://weights"}, {"cache": {"bucket": "programs"}}])
+@pytest.mark.parametrize(
+    "values", [{}, {"model": "gs://weights"}, {"cache": {"bucket": "programs"}}, {"volumes": [OWN_BUCKET]}]
+)
 def test_a_pod_asks_for_the_fuse_sidecar_just_when_it_mounts_a_bucket(values):
     for role, pod in Release(**values).pods.items():
         mounts = any("csi" in volume for volume in pod["spec"]["volumes"])
@@ -138,7 +166,11 @@ def test_outsiders_reach_only_the_api_and_the_metrics(release):
 
     assert release.selected(policy["podSelector"]["matchLabels"]) == ROLES
     assert within == {"from": [{"podSelector": policy["podSelector"]}]}
-    assert [rule["ports"] for rule in others] == [[{"port": "grpc"}], [{"port": "metrics"}]]
+    api = [{"port": "grpc"}, {"port": "direct"}, {"port": 50054, "endPort": 50054 + PORTS - 1}]
+    assert [rule["ports"] for rule in others] == [api, [{"port": "metrics"}]]
+    assert "--ingress-port=50054" in release.container("front-end")["args"]
+    for pod in release.pods.values():
+        assert pod["spec"]["securityContext"]["sysctls"][0]["value"] == f"50051-{50054 + PORTS - 1}"
     closed = Release(networkPolicy={"clients": [], "scrapers": []})
     assert closed.one("NetworkPolicy")["spec"]["ingress"] == [within]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import grpc
 import numpy as np
+import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moe_cluster
@@ -63,6 +64,14 @@ def forward(rows, **options):
             return client.forward(1, np.array(rows, np.float32)).tolist(), client.status()
         except moe_cluster.Error as error:
             return type(error).__name__
+
+
+def peers(rows, **options):
+    """The addresses that a client has connections to after a call."""
+    with _client(**options) as client:
+        client.forward(1, np.array(rows, np.float32))
+        found = (connection.raddr for connection in psutil.Process().net_connections() if connection.raddr)
+        return sorted({f"{ip.removeprefix('::ffff:')}:{port}" for ip, port in found})
 
 
 def keep_calling(rows, **options):
