@@ -26,7 +26,7 @@ _ARRIVAL_SECONDS = 30.0  # for which a large frame may stall on its way in, whil
 _SURPLUS_SECONDS = 10.0  # for which a connection past the client's limit stays open, to be told so
 
 
-class _Session:
+class _LinkSession:
     def __init__(self, connection: Connection, ingress: Ingress) -> None:
         self.connection, self._ingress = connection, ingress
         self._jobs: dict[int, Job] = {}
@@ -54,7 +54,7 @@ class _Session:
         self.connection.send(direct.ERROR, id, [write_error(error).SerializeToString()], sent)
 
 
-class DirectSession(_Session):
+class DirectSession(_LinkSession):
     """With a client. `on_watch` is given the connection if it asks where the hosts are."""
 
     def __init__(
@@ -128,7 +128,7 @@ class DirectSession(_Session):
             self._admission.release(ticket)
 
 
-class RelaySession(_Session):
+class RelaySession(_LinkSession):
     """On a host, with its own front-end, which keeps the limits for the requests that it relays."""
 
     def admits(self, type: int, id: int, size: int) -> bool:

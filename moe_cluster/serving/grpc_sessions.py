@@ -30,7 +30,7 @@ def client_of(context: Any) -> int:
     return int.from_bytes(hashlib.blake2b(context.peer().encode(), digest_size=8).digest())
 
 
-class _Session:
+class _RpcSession:
     def __init__(self, ingress: Ingress, context: Any) -> None:
         self._ingress, self._admission, self._context = ingress, ingress.admission, context
         self.client, self.deadline = client_of(context), math.inf
@@ -56,7 +56,7 @@ class _Session:
         return DeadlineExceededError("the deadline passed") if late else CancelledError("the request was cancelled")
 
 
-class UnarySession(_Session):
+class UnarySession(_RpcSession):
     async def run(self) -> bytes:
         context, answer = self._context, asyncio.get_running_loop().create_future()
         try:
@@ -89,7 +89,7 @@ class UnarySession(_Session):
         self._admission.release(self._ticket)
 
 
-class StreamSession(_Session):
+class StreamSession(_RpcSession):
     def __init__(self, ingress: Ingress, context: Any) -> None:
         super().__init__(ingress, context)
         self._jobs: dict[int, Job] = {}

@@ -41,7 +41,7 @@ HELD_AS = {
 FILE = Path(__file__).with_name("makers.safetensors")
 SAMPLES = load_file(FILE)
 with safe_open(FILE, "pt") as opened:
-    SETTINGS = {name: json.loads(text) for name, text in opened.metadata().items()}
+    SETTINGS = {name: json.loads(text) for name, text in sorted(opened.metadata().items())}
 HIDDEN, WIDTH, EXPERTS = 64, 96, 4
 EXPERT = "model.layers.0.mlp.experts.1."
 X = np.random.default_rng(0).normal(size=(9, HIDDEN)).astype(np.float32)

@@ -66,7 +66,7 @@ class Warmup:
         key += " in FP8" if plan.fp8_dispatch else ""
         return Candidates(paths, probe.TOLERANCE[plan.spec.dtype], key)
 
-    def load(self, with_probe: bool) -> dict[int, probe.Parts]:
+    def load(self, with_probe: bool) -> dict[int, probe.Contributions]:
         """Returns this host's parts of the probe's answer, for one layer of each kind."""
         model = self._runtime.model
         self._runtime.settle_kernel()

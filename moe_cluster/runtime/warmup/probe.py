@@ -29,21 +29,21 @@ class Norm(NamedTuple):
     epsilon: float
 
 
-class Part(NamedTuple):
+class Contribution(NamedTuple):
     tokens: np.ndarray
     y: np.ndarray
     norm: Norm | None = None
     latent: np.ndarray | None = None  # `y` before it leaves a latent space
 
 
-Parts = dict[tuple[int, int], Part]  # by expert and first column
+Contributions = dict[tuple[int, int], Contribution]  # by expert and first column
 
 
 class Probe:
     """A `LayerReader` that passes each expert on, after running the probe's tokens through it."""
 
     def __init__(self, reader: LayerReader, spec: LayerSpec, fp8: bool = False) -> None:
-        self.parts: Parts = {}
+        self.parts: Contributions = {}
         self._reader, self._spec, self._router = reader, spec, reader.router()
         x = np.random.default_rng(0).standard_normal((TOKENS, spec.hidden)).astype(FLOATS[spec.dtype])
         if fp8:  # tokens that FP8 holds exactly, so that the check can be as strict as ever
@@ -61,7 +61,7 @@ class Probe:
             self.inputs |= {"router": (x,), "logits": (x, logits)}
         if spec.routing.zero_experts:
             weights = (self._gates * (self._ids >= spec.num_experts)).sum(axis=1, keepdims=True)
-            self.parts[_ZERO_EXPERTS, 0] = Part(np.arange(TOKENS), weights * self._x)
+            self.parts[_ZERO_EXPERTS, 0] = Contribution(np.arange(TOKENS), weights * self._x)
 
     def router(self) -> RouterWeights[np.ndarray]:
         return self._router
@@ -73,25 +73,25 @@ class Probe:
             self.parts[index, width.start] = self._part(expert, index, tokens, gates, width)
         return expert
 
-    def _part(self, expert: Expert, index: int, tokens: np.ndarray, gates: np.ndarray, width: slice) -> Part:
+    def _part(self, expert: Expert, index: int, tokens: np.ndarray, gates: np.ndarray, width: slice) -> Contribution:
         spec, router = self._spec, self._router
         y = _apply(expert, spec.experts, self._rows[tokens], np.ones_like(gates) if spec.output_norm else gates, width)
         if spec.output_norm and router.output_norm is not None:
             first = spec.output_norm.scale_first
             scaled = y * (1 + router.output_norm[0] if first else router.output_norm[index])
-            return Part(tokens, scaled * gates, Norm(index, scaled if first else y, spec.output_norm.epsilon))
+            return Contribution(tokens, scaled * gates, Norm(index, scaled if first else y, spec.output_norm.epsilon))
         if spec.latent is None or router.latent_out is None:
-            return Part(tokens, y)
+            return Contribution(tokens, y)
         scaled = y if router.latent_norm is None else y * router.latent_norm
         norm = None if router.latent_norm is None else Norm(0, y, spec.latent.norm_epsilon)
-        return Part(tokens, _multiply(scaled, Matrix.of(router.latent_out.T)), norm, y)
+        return Contribution(tokens, _multiply(scaled, Matrix.of(router.latent_out.T)), norm, y)
 
     def shared(self, width: slice) -> Expert:
         assert self._spec.shared
         expert, gate = self._reader.shared(width), self._router.shared_gate
         gates = np.ones((TOKENS, 1)) if gate is None else _sigmoid(self._x @ gate)
         y = _apply(expert, self._spec.shared, self._x, gates * self._spec.shared_scale, width)
-        self.parts[_SHARED, width.start] = Part(np.arange(TOKENS), y)
+        self.parts[_SHARED, width.start] = Contribution(np.arange(TOKENS), y)
         return expert
 
 
@@ -102,7 +102,7 @@ class Expected:
     latent: np.ndarray | None = None  # [TOKENS, latent]: the answer to ids and weights, if there is a latent space
 
     @classmethod
-    def of(cls, parts_by_host: Iterable[Parts]) -> "Expected":
+    def of(cls, parts_by_host: Iterable[Contributions]) -> "Expected":
         """Devices that hold the same shard report the same part, which counts once."""
         parts = {key: part for parts in parts_by_host for key, part in parts.items()}
         routed, whole = np.zeros((2, TOKENS, next(iter(parts.values()))[1].shape[1]))
