@@ -13,7 +13,7 @@ LAYER_TESTS := tests/kernels tests/layer tests/tpu
 TPU_COMPILER := install --quiet --constraint constraints.txt 'jax[tpu]' \
 	|| echo "warning: libtpu could not be installed, so the TPU kernels will be lowered, and NOT compiled"
 
-.PHONY: demo test test-slow test-slow-layer test-slow-service test-exhaustive test-newest tpu-record lint bench stubs
+.PHONY: demo test test-slow test-slow-layer test-slow-service test-exhaustive test-emulated test-newest tpu-record lint bench stubs
 
 demo: $(READY)
 	$(BIN)/moe-cluster generate $(MODEL) "$(PROMPT)"
@@ -30,8 +30,12 @@ test-slow-layer: $(READY)
 test-slow-service: $(READY)
 	$(BIN)/pytest -q -m "$(SLOW)" $(addprefix --ignore=,$(LAYER_TESTS))
 
-test-exhaustive: $(READY)
+test-exhaustive: $(READY) test-emulated
 	$(BIN)/pytest -q -m exhaustive
+
+test-emulated: $(READY)
+	tools/emulate.sh arm
+	tools/emulate.sh avx512
 
 # The newest JAX needs a newer Python. These tests need no torch.
 .venv-newest/.ready: $(BUILD_INPUTS)
@@ -54,9 +58,10 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# vLLM is a peer, so this first builds its CPU kernels, in an environment of its own.
-bench: $(READY) .venv-vllm/.kernels-ready
+# This first builds the peers: vLLM's CPU kernels, in an environment of its own, and llama.cpp's.
+bench: $(READY) .venv-vllm/.kernels-ready peers
 	$(BIN)/python -m benchmarks.layer
+	$(BIN)/python -m benchmarks.layer.quantised
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.model
 	$(BIN)/python -m benchmarks.service.round_trip
@@ -78,4 +83,4 @@ $(READY): $(BUILD_INPUTS)
 	@$(BIN)/python -c 'from moe_cluster.kernels.cpu import native; native.is_built() or print("warning:", native.NOT_BUILT)'
 	@touch $@
 
--include tools/vllm.mk
+-include tools/vllm.mk tools/peers.mk

@@ -1,7 +1,9 @@
 """Builds the native CPU kernel. Everything else is in pyproject.toml."""
 
 import importlib.util
+import os
 import platform
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +11,20 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 KERNEL = Path("moe_cluster/kernels/cpu")
-X86_FLAGS = {
-    "isa_avx2": ["-mavx2", "-mfma", "-mf16c"],
-    "isa_avx512_bf16": ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512bf16", "-mfma", "-Wno-maybe-uninitialized"],
+AVX512 = ["-mavx512f", "-mavx512bw", "-mavx512vl", "-mfma", "-Wno-maybe-uninitialized"]
+# By processor: the files that are for it alone, and their flags.
+OWN_FLAGS = {
+    "x86_64": {
+        "isa_avx2": ["-mavx2", "-mfma", "-mf16c"],
+        "isa_avx512": AVX512,
+        "isa_avx512_vnni": [*AVX512, "-mavx512vnni"],
+        "isa_avx512_bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
+    },
+    "aarch64": {"isa_neon_dot": ["-march=armv8.2-a+dotprod"]},
 }
-FLAGS = {**X86_FLAGS, "isa_avx512_emulated": ["-O1"]}
+PROCESSOR = platform.machine().replace("arm64", "aarch64")
+FLAGS = {**OWN_FLAGS.get(PROCESSOR, {}), "isa_avx512_emulated": ["-O1"]}
+FOREIGN = {name for files in OWN_FLAGS.values() for name in files} - set(FLAGS)
 
 
 class BuildKernel(build_ext):
@@ -26,19 +37,20 @@ class BuildKernel(build_ext):
         compile_all = self.compiler.compile
 
         def compile_each(sources: list[str], extra_postargs: list[str], **options: Any) -> list[str]:
-            return [
-                compile_all([source], extra_postargs=extra_postargs + FLAGS.get(Path(source).stem, []), **options)[0]
-                for source in sources
-            ]
+            def compile_one(source: str) -> str:
+                flags = extra_postargs + FLAGS.get(Path(source).stem, [])
+                return str(compile_all([source], extra_postargs=flags, **options)[0])
+
+            with ThreadPoolExecutor(os.cpu_count()) as pool:
+                return list(pool.map(compile_one, sources))
 
         self.compiler.compile = compile_each  # type: ignore[method-assign,assignment]
         super().build_extension(ext)
 
 
-on_x86 = platform.machine() == "x86_64"
 kernel = Extension(
     "moe_cluster.kernels.cpu._experts",
-    sources=[str(path) for path in sorted(KERNEL.glob("*.cc")) if on_x86 or path.stem not in X86_FLAGS],
+    sources=[str(path) for path in sorted(KERNEL.glob("*.cc")) if path.stem not in FOREIGN],
     depends=[str(path) for path in sorted(KERNEL.glob("*.h"))],
     extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi"],
     extra_link_args=["-pthread"],

@@ -22,6 +22,7 @@ from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, warm_up
 from moe_cluster.runtime.warmup.host import Warmup
 from moe_cluster.serving.gang_link import GangLink
+from moe_cluster.runtime.numa import Seat
 from moe_cluster.serving.replica import Origin
 from moe_cluster.serving.sequencer import parent_of
 from moe_cluster.serving.station import IngressOptions, StationSpec
@@ -79,10 +80,10 @@ class Gang:
         await self._join()
 
         self.placements, self.origins = dict(placements), dict(origins)
-        neighbours = Counter(host.address for host in self.status.hosts)
-        options = [replace(spec.runtime, hosts_on_machine=neighbours[host.address]) for host in self.status.hosts]
+        machines = [host.address for host in self.status.hosts]
+        seats = [Seat(machines[:rank].count(own), machines.count(own)) for rank, own in enumerate(machines)]
         models = {layer: self._store(origin.model) for layer, origin in self.origins.items()}
-        plans = (host.call("planning", Host.plan, models, options[host.rank], self.placements) for host in self._hosts)
+        plans = (h.call("planning", Host.plan, models, spec.runtime, seats[h.rank], self.placements) for h in self._hosts)
         self._layout, *_ = await self._stages.run("planning", plans)
         await warm_up(self, choices, spec.cache_dir)
 

@@ -21,6 +21,7 @@ from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 from moe_cluster.actors.gang_spec import Group
 from moe_cluster.checkpoint import Model
 from moe_cluster.planning.layout import ServiceLayout, usable_cores
+from moe_cluster.runtime import numa
 from moe_cluster.runtime.memory import memory_in_use
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.warmup.host import Warmup
@@ -87,16 +88,18 @@ class Host:
         jax_group.join(group, process_id, self._ip)
 
     def plan(
-        self, stored: dict[int, Stored], options: RuntimeOptions, placements: dict[int, np.ndarray]
+        self, stored: dict[int, Stored], options: RuntimeOptions, seat: numa.Seat, placements: dict[int, np.ndarray]
     ) -> ServiceLayout:
         """`stored` has the model that each layer is read from."""
+        import jax
+
         from moe_cluster.runtime.host import Runtime
 
         models = {layer: _fetch(model.reference) for layer, model in stored.items()}
         model, self._models = next(iter(models.values())), set(models.values())
-        cores = max(1, usable_cores() // options.hosts_on_machine)
-        self._runtime = runtime = Runtime(model, replace(options, choices=replace(options.choices, cores=cores)))
-        runtime.weights.require_room(options.hosts_on_machine)
+        choices = replace(options.choices, cores=numa.settle(seat) if jax.default_backend() == "cpu" else None)
+        self._runtime = runtime = Runtime(model, replace(options, choices=choices, hosts_on_machine=seat.hosts))
+        runtime.weights.require_room(seat.hosts)
         self._devices = runtime.sharding.mesh.local_devices
         self._warmup = Warmup(runtime, placements, models)
         return runtime.sharding.service_layout()

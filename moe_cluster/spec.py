@@ -18,6 +18,7 @@ GroupScore = Literal["top2_sum", "max"]
 ActivationName = Literal["silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "clamp_silu", "silu_clamp", "softcap"]
 GatesOn = Literal["output", "input"]
 Quantize = Literal["fp8", "int8", "mxfp4", "int4", "nvfp4"]  # what float weights can be rounded to as they load
+Activations = Literal["int8", "fp8"]  # what rows can be rounded to before each product
 LoadFormat = Literal["safetensors", "dummy"]
 
 SOURCES: tuple[Source, ...] = get_args(Source)
@@ -126,6 +127,10 @@ class ExpertSpec:
             raise ConfigError(f"the activation {self.activation.name} needs a gate")
         if self.formats.down.reordered:
             raise ConfigError("the down projection cannot be reordered: put the expert's width in its order instead")
+
+    @property
+    def used_formats(self) -> tuple[WeightFormat, ...]:
+        return (self.formats.gate, self.formats.up, self.formats.down)[not self.gated :]
 
 
 @dataclass(frozen=True)
@@ -268,7 +273,7 @@ class MeshRoles:
 
 @dataclass(frozen=True)
 class Choices:
-    """How to compute a layer. Only `fp8_dispatch` changes the answer beyond the compute dtype's rounding."""
+    """How to compute a layer. Only the last two change the answer beyond the compute dtype's rounding."""
 
     backend: str = "auto"
     exchange: str = "auto"
@@ -276,8 +281,11 @@ class Choices:
     cores: int | None = None  # this process's share, for the native CPU kernel; None: all that it may use
     deterministic: bool = False  # a token's bits depend on neither its bucket nor what shares it
     fp8_dispatch: bool = False  # rows reach other devices' experts rounded to FP8
+    activations: Activations | None = None  # rows are rounded to this, for the hardware's 8-bit multipliers
 
     def __post_init__(self) -> None:
+        if self.activations is not None:
+            require_one_of("activations", self.activations, Activations)
         if self.kernel not in ("auto", "pallas", "triton", "xla", "cpu") and not self.kernel.startswith("cpu:"):
             known = "auto, pallas, triton, xla, cpu or cpu:INSTRUCTION_SET"
             raise ConfigError(f"kernel must be {known}; got {self.kernel!r}")

@@ -11,7 +11,7 @@ from collections import Counter
 from pathlib import Path
 
 NO_TPU, NO_GPU, NO_LIBTPU = "needs a TPU", "needs a GPU", "libtpu is not installed"
-ALLOWED = re.compile(rf"{NO_TPU}|{NO_GPU}|{NO_LIBTPU}|this CPU lacks (avx2|avx512\w*|amx\w*)")
+ALLOWED = re.compile(rf"{NO_TPU}|{NO_GPU}|{NO_LIBTPU}|this CPU lacks (avx2|avx512\w*|amx\w*|neon\w*)")
 
 
 class SkipGuard:

@@ -91,8 +91,8 @@ class Contest:
 
     def _work(self, layer: int, x: torch.Tensor) -> tuple[float, float]:
         """The bytes of the experts that these tokens choose, and the operations."""
-        logits = x.float() @ shapes.router_of(self._blocks[layer]).weight.float().T
-        ids, weights = logits.topk(self._info.routing.top_k).indices, 3 * self._info.hidden * self._info.width
+        ids = shapes.chosen(self._blocks[layer], x, self._info.routing.top_k)
+        weights = 3 * self._info.hidden * self._info.width
         return 2 * weights * len(ids.unique()), 2 * weights * ids.numel()
 
 
@@ -137,8 +137,7 @@ def main() -> None:
         if contest.vllm:
             contest.vllm.close()
         del contest
-    bandwidth, flops = map(statistics.median, zip(*limits, strict=True))
-    print(f"kernel {kernel}; the machine reads {bandwidth / 1e9:.0f} GB/s and multiplies {flops / 1e9:.0f} GFLOP/s")
+    print(f"kernel {kernel}; {Limit(*map(statistics.median, zip(*limits, strict=True)))}")
     rows.sort(key=lambda row: (options.shapes.index(row.shape), options.routing.index(row.routing)))
     header = ["Layer", "Routing", "Tokens", "ms", "Of the limit", "Fastest peer", *PEERS]
     print_table(header, [row.cells() for row in rows])

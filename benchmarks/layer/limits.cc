@@ -1,7 +1,9 @@
-// This machine's read bandwidth and bfloat16 multiply rate, on one thread. Built for the CPU that runs it.
+// This machine's read bandwidth and multiply rates, on one thread. Built for the CPU that runs it.
 #include <cstdint>
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__ARM_NEON)
+#include <arm_neon.h>
 #endif
 
 #if defined(__AVX512F__)
@@ -51,4 +53,35 @@ extern "C" double multiply(int64_t turns) {
     }
   }
   return double(turns) * kChains * kBytes / 4 * per_lane;
+}
+
+// The same for bytes. Without a dot instruction, the best is a product into 16-bit sums.
+extern "C" double multiply_integers(int64_t turns) {
+  constexpr int kChains = kBytes == 64 ? 24 : 12;
+  typedef int16_t Shorts __attribute__((vector_size(kBytes)));
+  Shorts sums[kChains] = {}, a = Shorts{} + 1, b = a;
+  int per_turn = 2 * kBytes;
+  for (int64_t turn = 0; turn < turns; ++turn) {
+#pragma GCC unroll 24
+    for (int chain = 0; chain < kChains; ++chain) {
+#if defined(__AVX512VNNI__)
+      sums[chain] = (Shorts)_mm512_dpbusd_epi32((__m512i)sums[chain], (__m512i)a, (__m512i)b);
+#elif defined(__AVX512F__)
+      sums[chain] += (Shorts)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+      sums[chain] += (Shorts)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
+#elif defined(__ARM_FEATURE_DOTPROD)
+      sums[chain] = (Shorts)vdotq_s32((int32x4_t)sums[chain], (int8x16_t)a, (int8x16_t)b);
+#else
+      sums[chain] += a * b;
+      per_turn = kBytes;
+#endif
+#if defined(__x86_64__)
+      asm volatile("" : "+v"(sums[chain]), "+v"(a));
+#else
+      asm volatile("" : "+w"(sums[chain]), "+w"(a));
+#endif
+    }
+  }
+  return double(turns) * kChains * per_turn;
 }

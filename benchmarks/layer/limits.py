@@ -21,9 +21,13 @@ _WAYS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 2048)]
 class Limit(NamedTuple):
     bytes_per_second: float
     flops: float
+    integer_ops: float  # a second, on bytes
 
-    def seconds(self, size: float, operations: float) -> float:
-        return max(size / self.bytes_per_second, operations / self.flops)
+    def seconds(self, size: float, operations: float, integers: bool = False) -> float:
+        return max(size / self.bytes_per_second, operations / (self.integer_ops if integers else self.flops))
+
+    def __str__(self) -> str:
+        return "the machine reads {:.0f} GB/s, and does {:.0f} GFLOP/s or {:.0f} GOP/s in int8".format(*(r / 1e9 for r in self))
 
 
 class Gauge:
@@ -32,7 +36,7 @@ class Gauge:
             flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-o", f"{folder}/limits.so"]
             subprocess.run([os.environ.get("CXX", "c++"), *flags, Path(__file__).with_suffix(".cc")], check=True)
             self._library = ctypes.CDLL(f"{folder}/limits.so")
-        self._library.multiply.restype = ctypes.c_double
+        self._library.multiply.restype = self._library.multiply_integers.restype = ctypes.c_double
         cores = sorted(os.sched_getaffinity(0))[: usable_cores()]
         self._threads = [ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {c})) for c in cores]
         self._parts = np.array_split(np.ones(_BYTES, np.uint8), usable_cores())
@@ -40,10 +44,12 @@ class Gauge:
 
     def measure(self) -> Limit:
         """The best of a few tries: a neighbour can only lower a reading, and a low limit would flatter us."""
-        return Limit(max(self._bandwidth(self._way) for _ in range(3)), max(self._flops() for _ in range(3)))
+        loops = self._library.multiply, self._library.multiply_integers
+        rates = [max(self._rate(loop) for _ in range(3)) for loop in loops]
+        return Limit(max(self._bandwidth(self._way) for _ in range(3)), *rates)
 
-    def _flops(self) -> float:
-        seconds, operations = self._on_every_core(lambda _: self._library.multiply(ctypes.c_int64(5_000_000)))
+    def _rate(self, loop: Callable[[ctypes.c_int64], float]) -> float:
+        seconds, operations = self._on_every_core(lambda _: loop(ctypes.c_int64(5_000_000)))
         return float(sum(operations) / seconds)
 
     def _bandwidth(self, way: tuple[int, int]) -> float:

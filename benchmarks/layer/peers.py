@@ -1,8 +1,9 @@
-"""The peers that are not transformers' own: `lax.ragged_dot`, and the way to vLLM's kernel."""
+"""The peers that are not transformers' own: `lax.ragged_dot`, and the ways to vLLM's and KTransformers' kernels."""
 
 import functools
 import pickle
 import subprocess
+import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,14 +11,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import torch
 from jax import lax
 
 from benchmarks.layer.shapes import router_of
 from benchmarks.timing import Seconds
 from moe_cluster.arrays import like, to_numpy
+from moe_cluster.checkpoint.quantize import encode
+from moe_cluster.formats import MXFP4, WeightFormat
 
 VLLM_PYTHON = Path(".venv-vllm/bin/python")
+PEERS_FOLDER = Path("build/peers")  # as in tools/peers.mk
+KT_FOLDER = PEERS_FOLDER / "kt"
 
 
 def plain_weights(block: Any) -> dict[str, Any]:
@@ -60,16 +66,18 @@ def _ragged_layer(x: jax.Array, weights: dict[str, jax.Array], top_k: int) -> ja
     return (rows[jnp.argsort(order)].reshape(len(x), top_k, -1) * gates[..., None]).sum(axis=1).astype(x.dtype)
 
 
-class Vllm:
-    """It runs in vLLM's own environment, and times itself there."""
+class Piped:
+    """A peer in a process of its own, where it times itself."""
 
-    def __init__(self, blocks: Sequence[Any], top_k: int) -> None:
-        with tempfile.NamedTemporaryFile(dir="build") as file:
-            torch.save([plain_weights(block) for block in blocks], file.name)
-            command = [VLLM_PYTHON, Path(__file__).with_name("vllm_kernel.py"), file.name, str(top_k)]
-            process: Any = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-            pickle.load(process.stdout)
-        self._process = process
+    def __init__(self, command: Sequence[object], *given: object) -> None:
+        self._process: Any = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        try:
+            for one in given:
+                pickle.dump(one, self._process.stdin)
+            self._process.stdin.flush()
+            pickle.load(self._process.stdout)
+        except (EOFError, BrokenPipeError):
+            raise subprocess.CalledProcessError(self._process.wait(), str(command[1])) from None
 
     def __call__(self, layer: int, x: torch.Tensor) -> torch.Tensor:
         return torch.from_numpy(self._ask(layer, x, True)[1]).view(torch.bfloat16)
@@ -84,3 +92,28 @@ class Vllm:
         pickle.dump((layer, x.view(torch.int16).numpy(), answer), self._process.stdin)
         self._process.stdin.flush()
         return pickle.load(self._process.stdout)
+
+
+class Vllm(Piped):
+    def __init__(self, blocks: Sequence[Any], top_k: int) -> None:
+        with tempfile.NamedTemporaryFile(dir="build") as file:
+            torch.save([plain_weights(block) for block in blocks], file.name)
+            super().__init__([VLLM_PYTHON, Path(__file__).with_name("vllm_kernel.py"), file.name, top_k])
+
+
+class KTransformers(Piped):
+    """`element` is `mxfp4` or `int4`. It takes bfloat16 scales for groups of 32, and int4 values plus 8."""
+
+    def __init__(self, blocks: Sequence[Any], top_k: int, element: str) -> None:
+        def arrays(matrix: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+            coded = encode(matrix.float().numpy(), MXFP4 if element == "mxfp4" else WeightFormat("int4", 32, "bfloat16"))
+            assert coded.scales is not None
+            if element == "mxfp4":
+                return coded.values, coded.scales.astype(np.uint16) << 7
+            return coded.values ^ 0x88, coded.scales
+
+        layers = []
+        for weights in map(plain_weights, blocks):
+            stacks = zip(("gate", "up", "down"), (*weights["w13"].chunk(2, 1), weights["w2"]), strict=True)
+            layers.append({"router": weights["router"].float().numpy()} | {n: list(map(arrays, s)) for n, s in stacks})
+        super().__init__([sys.executable, Path(__file__).with_name("kt_kernel.py"), KT_FOLDER, element, top_k], layers)

@@ -53,6 +53,11 @@ def router_of(block: Any) -> Any:
     return block.router if hasattr(block, "router") else block.gate
 
 
+def chosen(block: Any, x: torch.Tensor, top_k: int) -> torch.Tensor:
+    """The experts of each row."""
+    return (x.float() @ router_of(block).weight.float().T).topk(top_k).indices
+
+
 def inputs(block: Any, number: int, routing: str) -> torch.Tensor:
     """Random rows, moved just enough that the block's router gives independent logits, or granite's on prose.
 

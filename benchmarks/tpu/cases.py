@@ -12,7 +12,7 @@ from benchmarks.tpu.models import MODELS, in_format
 from moe_cluster.formats import MXFP4, NVFP4, WeightFormat
 from moe_cluster.layer import Choices, Plan, make_mesh, make_plan
 from moe_cluster.layer.offline import CompiledLayer, absent_devices, compile_layer
-from moe_cluster.planning.chips import Slice
+from moe_cluster.planning.chips import CHIPS, Slice
 from moe_cluster.spec import Activation, ComputeDtype, ExpertSpec, Formats, Latent, LayerSpec, MeshShape, Routing
 
 SLICES = {"v5e": "4x4", "v5p": "2x2x4", "v6e": "4x4", "v7x": "2x2x2"}  # 16 devices each
@@ -101,6 +101,18 @@ def variants() -> Iterator[Case]:
     yield Case("v6e", "4x4", "granite", granite, "gmm_ep-gather", 128, Choices(deterministic=True))
     yield Case("v6e", "2x4", "granite", granite, "fused_ep", 1024, spare_slots=1)  # an odd number of slots
     yield Case("v6e", "2x4", "granite", granite, "gmm_ep-all_to_all", 1024, spare_slots=1)
+    whole = Formats.all(WeightFormat("int8"))
+    wide_int4 = Formats(*[WeightFormat("int4", 256, "float16", zero_point=True)] * 2, WeightFormat("int4"))
+    for chip, path, formats in (
+        ("v5e", "fused_ep", whole),
+        ("v5p", "gmm_tp", whole),
+        ("v6e", "gmm_ep-all_to_all", whole),
+        ("v6e", "fused_ep", wide_int4),
+        ("v7x", "fused_ep", Formats.all(WeightFormat("fp8"))),
+        ("v7x", "gmm_ep-gather", wide_int4),
+    ):
+        spec = replace(granite, experts=replace(granite.experts, formats=formats))
+        yield Case(chip, SLICES[chip], "rounded", spec, path, 128, Choices(activations=CHIPS[chip].fast_type))
 
 
 def every_case() -> list[Case]:

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--network-gbps", type=whole_number(1), default=100, metavar="N", help="of the front-end (%(default)s)")
     add("--compile", action="store_true", help="run the TPU compiler on one layer, and report its figures")
     add("--json", action="store_true", help="for programs")
-    add_settings(parser, ("revision", "layers", "dtype", "quantize"))
+    add_settings(parser, ("revision", "layers", "dtype", "quantize", "activations"))
     add_settings(parser, ("mesh", "backend", "exchange", "max_batch_tokens", "spare_slots"))
 
 
@@ -63,12 +63,15 @@ def run(options: argparse.Namespace) -> None:
         options.spare_slots,
         Engines(options.engine_batch, options.round_trip_ms / 1e3),
         options.price_per_chip_hour,
+        options.activations,
     )
     if not options.tpu:
         layouts = {name: capacity.smallest_layout(question, chip) for name, chip in CHIPS.items()}
         reports = {name: capacity.report(model.name, question, one) if one else None for name, one in layouts.items()}
         print(json.dumps(reports) if options.json else "\n".join(render_comparison(model.name, question, reports)))
         return
+    if why := capacity.why_exact(question, options.tpu.chip):
+        raise ConfigError(f"--activations {options.activations} cannot be used: {why}")
     mesh = options.mesh or MeshShape.default(options.tpu.devices, model.first_spec.num_experts)
     layout = capacity.lay_out(question, options.tpu, mesh)
     report = capacity.report(model.name, question, layout)
@@ -84,7 +87,8 @@ def _compile(layout: capacity.Layout, spare_slots: int) -> int:
 
     deployment, step = layout.deployment, layout.buckets[-1]
     mesh = make_mesh(deployment.mesh, absent_devices(deployment.slice.chip.name, deployment.slice.topology))
-    plan = make_plan(deployment.spec, mesh, Choices(step["backend"], step["exchange"]), spare_slots=spare_slots)
+    choices = Choices(step["backend"], step["exchange"], activations=deployment.activations)
+    plan = make_plan(deployment.spec, mesh, choices, spare_slots=spare_slots)
     return compile_layer(plan, step["tokens"]).temp_bytes
 
 
@@ -92,7 +96,8 @@ def render(report: capacity.PlanReport) -> list[str]:
     room = f"{report['weight_bytes'] / 2**30:,.2f} GiB of weights on a device of {report['hbm_bytes'] / 2**30:.0f} GiB"
     chip = report["tpu"].partition(":")[0]
     lines = [
-        "{model} on {tpu}: {layers} MoE layers in {weight_format}, mesh {mesh}".format(**report),
+        "{model} on {tpu}: {layers} MoE layers in {weight_format}, mesh {mesh}".format(**report)
+        + (f", {report['activations']} activations" if report["activations"] else ""),
         f"{'fits' if report['fits'] else 'DOES NOT FIT'}: {room}",
         f"smallest {chip} slice that fits: {report['smallest_slice'] or 'none; try --quantize or a larger chip'}",
         *([f"recommended mesh for this step: {report['recommended_mesh']}"] if report["recommended_mesh"] else []),
@@ -171,4 +176,6 @@ def render_comparison(
         times = f"{1e3 * fed['added_seconds_alone']:,.1f}", f"{1e3 * fed['added_seconds_full']:,.1f}"
         costs = f"{fed['chip_hours_per_million']:.3g}", "-" if price is None else f"{price:.3g}"
         lines.append(columns.format(report["tpu"], *rates, *times, *costs))
+        if why := capacity.why_exact(question, CHIPS[chip]):
+            lines.append(f"  without --activations: {why}")
     return lines

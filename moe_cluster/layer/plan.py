@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 
 import jax
 import numpy as np
@@ -12,13 +12,16 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.kernels.contract import Kernel
+from moe_cluster.kernels.cpu.native import NativeKernel
 from moe_cluster.kernels.select import select_kernel
 from moe_cluster.kernels.tpu.grouped import PallasKernel
 from moe_cluster.kernels.tpu.versions import check_interpreter_threads
 from moe_cluster.kernels.xla import XlaKernel
 from moe_cluster.planning import layout
+from moe_cluster.planning.chips import chip_of
+from moe_cluster.planning.rounding import why_not_on_cpu, why_not_on_tpu
 from moe_cluster.planning.slots import default_placement, has_spare_slots, slots_per_device
-from moe_cluster.spec import AXES, Backend, Choices, Exchange, LayerSpec, MeshRoles, MeshShape
+from moe_cluster.spec import AXES, Activations, Backend, Choices, Exchange, LayerSpec, MeshRoles, MeshShape
 
 log = logging.getLogger(__name__)
 
@@ -148,7 +151,29 @@ def make_plan(
     if plan.interpreted:
         check_interpreter_threads(mesh.size, layout.usable_cores())
         log.warning("there is no TPU, so %s runs in Pallas's interpreter: very slowly, and for checking only", backend)
-    return plan
+    return round_activations([plan], choices.activations)[0]
+
+
+def round_activations(plans: Sequence[Plan], activations: Activations | None) -> list[Plan]:
+    """Rounds rows to `activations` in those of a model's plans whose weights allow it. Refuses if none do."""
+    if activations is None:
+        return list(plans)
+    rounded, reasons = [], []
+    for plan in plans:
+        kernel, formats = plan.kernel, plan.spec.experts.used_formats
+        why: str | None = f"the {kernel.name} kernel has no 8-bit arithmetic; the cpu and pallas kernels have"
+        if isinstance(kernel, NativeKernel | PallasKernel):
+            chip = chip_of(plan.mesh.devices.flat[0].device_kind)
+            on_cpu = isinstance(kernel, NativeKernel)
+            why = why_not_on_cpu(activations, formats) if on_cpu else why_not_on_tpu(activations, formats, chip)
+            kernel = replace(kernel, activations=activations)
+        rounded.append(plan if why else replace(plan, kernel=kernel))
+        reasons += [why] if why else []
+    if len(reasons) == len(plans):
+        raise ConfigError(f"--activations {activations} cannot be used: {reasons[0]}")
+    if reasons:
+        log.warning("some layers do without --activations %s: %s", activations, reasons[0])
+    return rounded
 
 
 def _shape(mesh: Mesh, roles: MeshRoles) -> MeshShape:

@@ -11,8 +11,9 @@ from moe_cluster.planning.cost import Deployment, candidate_paths
 from moe_cluster.planning.feeding import Engines, Feeding, feed
 from moe_cluster.planning.host_path import MEASURED
 from moe_cluster.planning.layout import expert_shards, weight_bytes
+from moe_cluster.planning.rounding import why_not_on_tpu
 from moe_cluster.planning.traffic import LANES
-from moe_cluster.spec import LayerSpec, MeshShape
+from moe_cluster.spec import Activations, LayerSpec, MeshShape
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class Question:
     spare_slots: int = 0
     engines: Engines = Engines()
     prices: Mapping[str, float] = field(default_factory=dict)  # of a chip for an hour, by chip
+    activations: Activations | None = None  # counted wherever the chip and the weights allow it
 
 
 @dataclass(frozen=True)
@@ -52,6 +54,7 @@ class PlanReport(TypedDict):
     mesh: str
     layers: int
     weight_format: str
+    activations: str | None
     fits: bool
     weight_bytes: int
     hbm_bytes: int
@@ -84,7 +87,7 @@ class PlanReport(TypedDict):
 
 
 def lay_out(question: Question, slice: Slice, mesh: MeshShape) -> Layout:
-    deployment = Deployment(question.specs[0], slice, sizing.check_mesh(mesh, slice))
+    deployment = Deployment(question.specs[0], slice, sizing.check_mesh(mesh, slice), question.activations)
     paths = candidate_paths(question.backend, question.exchange, mesh, on_tpu=True)
     weights = sum(
         layers * weight_bytes(spec, paths[0].backend, mesh, LANES, question.spare_slots)
@@ -118,6 +121,13 @@ def smallest_layout(question: Question, chip: Chip) -> Layout | None:
     return next(filter(None, (best_layout(question, slice) for slice in chip.slices())), None)
 
 
+def why_exact(question: Question, chip: Chip) -> str | None:
+    """Why this chip would round no layer's activations, although that was asked for."""
+    asked = question.activations
+    reasons = [asked and why_not_on_tpu(asked, spec.experts.used_formats, chip) for spec in question.specs]
+    return reasons[0] if all(reasons) else None
+
+
 def report(model: str, question: Question, layout: Layout) -> PlanReport:
     spec, slice, layers = layout.deployment.spec, layout.deployment.slice, len(question.specs)
     step, best = layout.buckets[-1], best_layout(question, slice)
@@ -137,6 +147,7 @@ def report(model: str, question: Question, layout: Layout) -> PlanReport:
         "mesh": str(layout.deployment.mesh),
         "layers": layers,
         "weight_format": ", ".join(dict.fromkeys(str(spec.experts.formats) for spec in question.specs)),
+        "activations": question.activations if not why_exact(question, slice.chip) else None,
         "fits": layout.fits,
         "weight_bytes": layout.weight_bytes,
         "hbm_bytes": layout.hbm_bytes,

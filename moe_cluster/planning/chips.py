@@ -5,6 +5,7 @@ import math
 from dataclasses import dataclass
 
 from moe_cluster.errors import ConfigError
+from moe_cluster.spec import Activations
 
 _FLAT = ((1, 1), (2, 2), (2, 4), (4, 4), (4, 8), (8, 8), (8, 16), (16, 16))
 _BELOW_A_CUBE = ((2, 2, 1), (2, 2, 2), (2, 2, 4), (2, 4, 4))
@@ -20,6 +21,8 @@ class Chip:
     dimensions: int  # of its torus, with two links each
     most_chips: int
     devices: int = 1  # that JAX sees
+    mxu_width: int = 128  # inputs that its matrix unit sums at once
+    fast_type: Activations = "int8"  # in which it does twice `flops`
 
     def slices(self) -> list["Slice"]:
         """From the smallest up; of equal sizes, the most compact first."""
@@ -36,8 +39,8 @@ CHIPS = {
     for chip in (
         Chip("v5e", 197e12, 16 << 30, 819e9, 400e9, dimensions=2, most_chips=256),
         Chip("v5p", 459e12, 95 << 30, 2765e9, 1200e9, dimensions=3, most_chips=6144),
-        Chip("v6e", 918e12, 32 << 30, 1638e9, 800e9, dimensions=2, most_chips=256),
-        Chip("v7x", 2307e12, 192 << 30, 7380e9, 1200e9, dimensions=3, most_chips=9216, devices=2),
+        Chip("v6e", 918e12, 32 << 30, 1638e9, 800e9, dimensions=2, most_chips=256, mxu_width=256),
+        Chip("v7x", 2307e12, 192 << 30, 7380e9, 1200e9, dimensions=3, most_chips=9216, devices=2, mxu_width=256, fast_type="fp8"),
     )
 }
 
@@ -108,9 +111,14 @@ class Slice:
         return f"{self.chip.name}:{self.topology}"
 
 
-def slice_of(device_kind: str, coordinates: list[tuple[int, ...]]) -> Slice | None:
-    """From what JAX says of a mesh's devices. None for a chip whose figures are not here."""
+def chip_of(device_kind: str) -> Chip | None:
+    """From what JAX calls a device. None for a chip whose figures are not here."""
     kinds = {"TPU v5 lite": "v5e", "TPU v5e": "v5e", "TPU v5": "v5p", "TPU v5p": "v5p", "TPU v6 lite": "v6e"}
-    chip = CHIPS.get({**kinds, "TPU v6e": "v6e", "TPU7x": "v7x"}.get(device_kind, ""))
+    return CHIPS.get({**kinds, "TPU v6e": "v6e", "TPU7x": "v7x"}.get(device_kind, ""))
+
+
+def slice_of(device_kind: str, coordinates: list[tuple[int, ...]]) -> Slice | None:
+    """From what JAX says of a mesh's devices."""
+    chip = chip_of(device_kind)
     sides = tuple(len(set(axis)) for axis in zip(*coordinates, strict=True))
     return Slice(chip, sides[: chip.dimensions]) if chip else None

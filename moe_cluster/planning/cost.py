@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from moe_cluster.planning.chips import Slice
 from moe_cluster.planning.layout import choose_path, expert_shards, weight_bytes, width_shards
+from moe_cluster.planning.rounding import why_not_on_tpu
 from moe_cluster.planning.traffic import LANES, sent_bytes
-from moe_cluster.spec import Backend, Exchange, LayerSpec, MeshShape
+from moe_cluster.spec import Activations, Backend, Exchange, ExpertSpec, LayerSpec, MeshShape
 
 # Assumed, for want of a measurement: what a collective costs before its first byte, and for each hop.
 _LAUNCH_SECONDS, _HOP_SECONDS = 5e-6, 1e-6
@@ -26,6 +27,7 @@ class Deployment:
     spec: LayerSpec
     slice: Slice
     mesh: MeshShape
+    activations: Activations | None = None
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,9 @@ def estimate(deployment: Deployment, path: Path, tokens: int) -> Estimate:
     seen, share = tokens / mesh.data, spec.routing.top_k / spec.router_outputs
     held = math.ceil(spec.num_experts / expert_shards(path.backend, mesh))
     areas = seen * share * held * spec.expert_hidden * spec.experts.width / width_shards(path.backend, mesh)
+    areas /= _speed(deployment, spec.experts)
     if spec.shared:
-        areas += tokens * spec.hidden * spec.shared.width / mesh.devices
+        areas += tokens * spec.hidden * spec.shared.width / mesh.devices / _speed(deployment, spec.shared)
     # An expert that no token chose is not read, but some device always has one to read.
     used = max(1 - (1 - share) ** seen, 1 / held)
     sent = sent_bytes(spec, *path, mesh, tokens)
@@ -68,6 +71,12 @@ def estimate(deployment: Deployment, path: Path, tokens: int) -> Estimate:
         latency=collectives * (_LAUNCH_SECONDS + hops * _HOP_SECONDS),
         overlapped=path.backend == "fused_ep",
     )
+
+
+def _speed(deployment: Deployment, experts: ExpertSpec) -> int:
+    """Of the matrix unit on these experts, over its speed in bfloat16."""
+    activations = deployment.activations
+    return 2 if activations and not why_not_on_tpu(activations, experts.used_formats, deployment.slice.chip) else 1
 
 
 def link_seconds(sent: float, exchange: Exchange, slice: Slice, data_groups: int = 1) -> float:

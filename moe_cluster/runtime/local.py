@@ -16,7 +16,7 @@ from moe_cluster.errors import CancelledError
 from moe_cluster.planning.buckets import bucket_for
 from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.options import RuntimeOptions
-from moe_cluster.spec import Choices, ComputeDtype, MeshShape
+from moe_cluster.spec import Activations, Choices, ComputeDtype, MeshShape
 from moe_cluster.wire.steps import Step, join_results, shard_rows
 
 
@@ -92,14 +92,12 @@ def load(
     max_batch_tokens: int = RuntimeOptions.max_batch_tokens,
     deterministic: bool = False,
     fp8_dispatch: bool = False,
+    activations: Activations | None = None,
 ) -> LocalExperts:
     """Loads a model's experts onto this process's JAX devices. The arguments are `moe-cluster serve`'s flags."""
     chosen, merged = None if layers is None else tuple(layers), None if adapter is None else os.fspath(adapter)
     options = ModelOptions(chosen, dtype, quantize, load_format, revision, token, merged)
     shape = MeshShape.parse(mesh) if isinstance(mesh, str) else mesh
-    runtime = RuntimeOptions(
-        shape,
-        Choices(backend, exchange, kernel, deterministic=deterministic, fp8_dispatch=fp8_dispatch),
-        max_batch_tokens,
-    )
+    choices = Choices(backend, exchange, kernel, None, deterministic, fp8_dispatch, activations)
+    runtime = RuntimeOptions(shape, choices, max_batch_tokens)
     return LocalExperts(open_model(os.fspath(model), options), runtime)

@@ -18,7 +18,8 @@ def rank_paths(plan: Plan, choices: Choices, bucket: int) -> dict[Path, float]:
     if slice is None:
         # The cost model knows only TPUs. The interpreter gets no rivals, since its times would mean nothing.
         return dict.fromkeys(paths[:1] if plan.interpreted else paths, 1.0)
-    seconds = {path: estimate(Deployment(plan.spec, slice, plan.shape), path, bucket).seconds for path in paths}
+    deployment = Deployment(plan.spec, slice, plan.shape, choices.activations)
+    seconds = {path: estimate(deployment, path, bucket).seconds for path in paths}
     return {path: seconds[path] / min(seconds.values()) for path in sorted(paths, key=seconds.__getitem__)}
 
 

@@ -1,12 +1,14 @@
 """How a model lies on a mesh: each layer's plan, the buckets, and the token shards that this host holds."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import jax
 
 from moe_cluster.calls import LayerInfo, RowLayout, row_layout
 from moe_cluster.checkpoint import Model
 from moe_cluster.layer import Plan, make_mesh, make_plan
+from moe_cluster.layer.plan import round_activations
 from moe_cluster.planning.buckets import bucket_ladder
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.options import RuntimeOptions
@@ -23,7 +25,9 @@ class Sharding:
 
         # Layers with equal specs share a plan and its programs. The first of them stands for the others.
         leaders = {spec: layer for layer, spec in reversed(list(model.specs.items()))}
-        plans = {spec: make_plan(spec, self.mesh, options.choices, spare_slots=options.spare_slots) for spec in leaders}
+        choices = replace(options.choices, activations=None)
+        exact = [make_plan(spec, self.mesh, choices, spare_slots=options.spare_slots) for spec in leaders]
+        plans = dict(zip(leaders, round_activations(exact, options.choices.activations), strict=True))
         self.plans = {layer: plans[spec] for layer, spec in model.specs.items()}
         self.leader = {layer: leaders[spec] for layer, spec in model.specs.items()}
         self.distinct_layers = sorted(leaders.values())
@@ -41,7 +45,7 @@ class Sharding:
 
     @property
     def plan(self) -> Plan:
-        """The first layer's plan. All layers have the same backend and kernel."""
+        """The first layer's plan. All layers have the same backend and kind of kernel."""
         return self.plans[self.distinct_layers[0]]
 
     def row_layout(self, layer: int, source: Source) -> RowLayout:

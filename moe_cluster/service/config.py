@@ -9,7 +9,7 @@ from moe_cluster.calls import Limits
 from moe_cluster.errors import ConfigError
 from moe_cluster.planning.chips import Slice
 from moe_cluster.service import values
-from moe_cluster.spec import Backend, Choices, ComputeDtype, Exchange, LoadFormat, MeshShape, Quantize
+from moe_cluster.spec import Activations, Backend, Choices, ComputeDtype, Exchange, LoadFormat, MeshShape, Quantize
 
 File = str | os.PathLike[str]
 
@@ -51,6 +51,7 @@ class ServiceConfig:
     layers: tuple[int, ...] | None = _model(None, values.layer_list, "0-3,7", "default: every MoE layer")
     dtype: ComputeDtype | None = _model(None, get_args(ComputeDtype), help="to compute in; default: the checkpoint's")
     quantize: Quantize | None = _model(None, get_args(Quantize), help="round float experts to this while loading")
+    activations: Activations | None = _model(None, get_args(Activations), help="round rows to this, to multiply faster")
 
     mesh: MeshShape | None = _layout(None, MeshShape.parse, "AXIS=N,...", "over data, attn_dp, expert and model")
     backend: str = _layout("auto", ("auto", *get_args(Backend)))
@@ -115,8 +116,8 @@ class ServiceConfig:
 
     @property
     def choices(self) -> Choices:
-        rounding = {"deterministic": self.deterministic, "fp8_dispatch": self.fp8_dispatch}
-        return Choices(self.backend, self.exchange, self.kernel, None, **rounding)
+        rounding = self.deterministic, self.fp8_dispatch, self.activations
+        return Choices(self.backend, self.exchange, self.kernel, None, *rounding)
 
     def _conflicts(self) -> dict[str, object]:
         """Each error message, and whether these settings deserve it."""

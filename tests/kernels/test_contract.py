@@ -1,5 +1,6 @@
 """One suite for every kernel's `experts`."""
 
+import platform
 from dataclasses import replace
 
 import jax
@@ -16,7 +17,8 @@ from tests import reference
 from tests.layers import DTYPES, FORMATS, GROUPED_FORMATS, random_expert
 
 PLATFORM = jax.default_backend()
-NATIVE = ["cpu:avx512_bf16", "cpu:avx512_emulated", "cpu:avx2", "cpu:portable"] if PLATFORM == "cpu" else []
+BUILDS = {"x86_64": ["avx512_bf16", "avx512_vnni", "avx512", "avx2"]}.get(platform.machine(), ["neon_dot"])
+NATIVE = [f"cpu:{name}" for name in (*BUILDS, "avx512_emulated", "portable")] if PLATFORM == "cpu" else []
 PALLAS = pytest.param("pallas", marks=pytest.mark.slow)
 # Off a GPU, test_gpu.py has CI's sample of these.
 TRITON = pytest.param("triton", marks=[] if PLATFORM == "gpu" else [pytest.mark.slow, pytest.mark.exhaustive])

@@ -115,10 +115,13 @@ def test_grpc_streams_that_never_read_their_replies_lose_their_room(front):
     options, closing = [("grpc.http2.bdp_probe", 0), ("grpc.use_local_subchannel_pool", 1)], queue.SimpleQueue()
     channels = [grpc.insecure_channel(front.address, options) for _ in range(8)]
     streams = []
+    hold(front)  # Otherwise the first streams could stall and lose their room before the last have filled the queue.
     for channel in channels:
         sent = itertools.chain((request(id, 1, rows(1000)) for id in range(20)), iter(closing.get, None))
         streams.append(MoeClusterStub(channel).ForwardStream(sent))
     wait_until(lambda: front.traffic()["queued_bytes"] > 0.8 * LIMITS.max_queued_bytes, 20)
+    front.replica.open.set()
+    wait_until(lambda: front.traffic()["queued_tokens"] == 0, 20)
     time.sleep(1.5)
     np.testing.assert_array_equal(front.connect(retries=False).forward(3, rows(3000)), rows(3000) + 3)
     for channel in channels:

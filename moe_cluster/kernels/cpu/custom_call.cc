@@ -37,8 +37,8 @@ Projection projection(ffi::RemainingArgs buffers, ffi::Span<const int32_t> forma
 
 ffi::Error experts(ffi::AnyBuffer x, ffi::BufferR2<ffi::S32> slots, ffi::BufferR2<ffi::F32> gates,
                    ffi::RemainingArgs weights, ffi::Result<ffi::AnyBuffer> y, ffi::Span<const int32_t> formats,
-                   int32_t activation, float alpha, float limit, bool gates_on_input, std::string_view instruction_set,
-                   int32_t threads) {
+                   int32_t activation, float alpha, float limit, bool gates_on_input, bool integers,
+                   std::string_view instruction_set, int32_t threads) {
   const auto& sets = instruction_sets();
   const auto set = std::find_if(sets.begin(), sets.end(), [&](auto& known) { return known.name == instruction_set; });
   if (set == sets.end()) return ffi::Error::InvalidArgument("this CPU cannot run " + std::string(instruction_set));
@@ -55,6 +55,7 @@ ffi::Error experts(ffi::AnyBuffer x, ffi::BufferR2<ffi::S32> slots, ffi::BufferR
   job.alpha = alpha;
   job.limit = limit;
   job.gates_on_input = gates_on_input;
+  job.integers = integers;
   job.bfloat16 = x.element_type() != ffi::F32;
   job.x = x.untyped_data();
   job.y = y->untyped_data();
@@ -81,11 +82,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(MoeExperts, moe::experts,
                                   .Attr<float>("alpha")
                                   .Attr<float>("limit")
                                   .Attr<bool>("gates_on_input")
+                                  .Attr<bool>("integers")
                                   .Attr<std::string_view>("instruction_set")
                                   .Attr<int32_t>("threads"));
 
 // It changes with the layout of what Python passes, so that a stale build is noticed. See native.py.
-extern "C" int MoeInterface() { return 2; }
+extern "C" int MoeInterface() { return 3; }
 
 // Null past the last.
 extern "C" const char* MoeInstructionSet(int index) {

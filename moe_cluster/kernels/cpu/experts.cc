@@ -4,6 +4,9 @@
 
 #include <cstring>
 #include <vector>
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include "experts.h"
 
@@ -47,6 +50,13 @@ Work sort_pairs(const int32_t* slots, const float* gates, int rows, int top_k, i
   return work;
 }
 
+// Gate and up read one row, unless either has an order of its own or they want it rounded in different ways.
+bool needs_copies(const Job& job) {
+  const Projection &gate = job.gate, &up = job.up;
+  const bool alike = gate.element == up.element && gate.block == up.block && !gate.zero_points == !up.zero_points;
+  return gate.order || up.order || (job.integers && gate.values && !alike);
+}
+
 // Kept from call to call: fresh pages would cost more than a small step.
 void attach_scratch(Job& job, int64_t pairs) {
   thread_local std::vector<float> memory;
@@ -55,13 +65,13 @@ void attach_scratch(Job& job, int64_t pairs) {
   const int64_t inputs = job.rows * job.input_stride;
   const int64_t activations = std::min<int64_t>(pairs, kWavePairs) * job.activation_stride;
   const int64_t sums = int64_t{job.rows} * job.down.panels * kPanel;
-  const int64_t reordered = job.gate.order || job.up.order ? 2 * std::min<int64_t>(pairs, kWavePairs) * job.input_stride : 0;
-  const size_t size = inputs + activations + sums + reordered + kRowSkew;
+  const int64_t copies = needs_copies(job) ? 2 * std::min<int64_t>(pairs, kWavePairs) * job.input_stride : 0;
+  const size_t size = inputs + activations + sums + copies + kRowSkew;
   if (memory.size() < size) memory = std::vector<float>(size);
   job.inputs = reinterpret_cast<float*>((reinterpret_cast<uintptr_t>(memory.data()) + 63) & ~uintptr_t{63});
   job.activations = job.inputs + inputs;
   job.sums = job.activations + activations;
-  job.reordered = job.sums + sums;
+  job.copies = copies ? job.sums + sums : nullptr;
 }
 
 void run(const Job& job, Work& work, const Stages& stages, const Team& team) {
@@ -79,7 +89,7 @@ void run(const Job& job, Work& work, const Stages& stages, const Team& team) {
       wave[count].first = pairs;
       pairs += wave[count].count;
     }
-    if (job.gate.order || job.up.order) team.parallel_for(count, [&](int group) { stages.reorder(job, wave[group]); });
+    if (job.copies) team.parallel_for(count, [&](int group) { stages.copy_rows(job, wave[group]); });
     // Enough tasks to even the threads out, and no more: a task's first panel arrives without prefetch.
     const int panels = job.up.panels, parts = std::min(panels, (6 * team.threads + count - 1) / count);
     team.parallel_for(count * parts, [&](int task) {
@@ -97,9 +107,16 @@ const std::vector<InstructionSet>& instruction_sets() {
   static const auto sets = [] {
     std::vector<InstructionSet> sets;
 #if defined(__x86_64__)
-    if (__builtin_cpu_supports("avx512bf16") && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
-      sets.push_back({"avx512_bf16", &kAvx512Bf16});
+    const bool avx512 = __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl");
+    const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    if (vnni && __builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &kAvx512Bf16});
+    if (vnni) sets.push_back({"avx512_vnni", &kAvx512Vnni});
+    if (avx512) sets.push_back({"avx512", &kAvx512});
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back({"avx2", &kAvx2});
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) sets.push_back({"neon_dot", &kNeonDot});
+#elif defined(__aarch64__) && defined(__APPLE__)
+    sets.push_back({"neon_dot", &kNeonDot});
 #endif
     sets.push_back({"portable", &kPortable});
     sets.push_back({"avx512_emulated", &kAvx512Emulated});

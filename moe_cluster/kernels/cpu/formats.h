@@ -55,7 +55,7 @@ struct Fp4 : Layout<8, 4> {
   static constexpr float kUnit = 0x1p-25f;  // twice the value, in the top byte
   static MOE_INLINE Floats at(const uint8_t* vector, int i) {
     const int nibble = i / 2 + i % 2 * 4;
-    return to_floats(byte_on_top(twice_e2m1(load<Words>(vector) >> (nibble % 2 * 4) & 0x0f0f0f0f), nibble / 2));
+    return to_floats(byte_on_top(twice_e2m1<0>(load<Words>(vector) >> (nibble % 2 * 4) & 0x0f0f0f0f), nibble / 2));
   }
 };
 
@@ -64,7 +64,7 @@ struct Int4 : Layout<8, 4> {
   static constexpr float kUnit = 0x1p-28f;  // the value, in the top nibble
   static MOE_INLINE Floats at(const uint8_t* vector, int i) {
     const int nibble = i / 2 + i % 2 * 4;
-    return to_floats((Ints)(load<Words>(vector) << (28 - 4 * nibble) & 0xf0000000));
+    return to_floats(byte_on_top(load<Words>(vector) << (4 - nibble % 2 * 4) & 0xf0f0f0f0, nibble / 2));
   }
 };
 

@@ -47,18 +47,19 @@ struct Job {
   Activation activation;
   float alpha, limit;
   bool gates_on_input, bfloat16;
+  bool integers;  // Rows and activations are rounded to int8, and the weights are packed for that: see integers.h.
   int rows, hidden;
   const void* x;  // [rows][hidden]
   void* y;
-  // Scratch. Inputs and activations are float32, or bfloat16 where the instruction set multiplies those directly.
+  // Scratch. Inputs and activations are float32; or bfloat16, where the instruction set multiplies those; or int8 blocks.
   float *inputs, *activations, *sums;  // [rows][input_stride], [pairs][activation_stride], [panels][rows][kPanel]
-  float* reordered;                    // [pairs][gate and up][input_stride], if either has an order
+  float* copies;                       // [pairs][gate and up][input_stride], if those two cannot share a row; or null
   int64_t input_stride, activation_stride;
 };
 
 struct Stages {
   void (*load_row)(const Job&, int row);
-  void (*reorder)(const Job&, const Group&);
+  void (*copy_rows)(const Job&, const Group&);
   void (*gate_and_up)(const Job&, const Group&, int first_panel, int end_panel);
   void (*down)(const Job&, const Group* groups, int count, int panel);
   void (*store_row)(const Job&, int row);
@@ -66,6 +67,6 @@ struct Stages {
   void (*project)(const float* x, int rows, int hidden, const float* weight, int outputs, float* out);
 };
 
-extern const Stages kPortable, kAvx2, kAvx512Bf16, kAvx512Emulated;
+extern const Stages kPortable, kNeonDot, kAvx2, kAvx512, kAvx512Vnni, kAvx512Bf16, kAvx512Emulated;
 
 }  // namespace moe

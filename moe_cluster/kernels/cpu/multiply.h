@@ -172,6 +172,11 @@ struct Panel {
   Floats bias(int column) const { return of.bias ? load<Floats>(of.bias + index * kPanel + column) : Floats{}; }
 };
 
+MOE_INLINE void apply_factors(Panel panel, int count, float* out) {
+  for (int at = 0; panel.of.factors && at < count * kPanel; at += kLanes)
+    store(out + at, load<Floats>(out + at) * load<Floats>(panel.of.factors + panel.index * kPanel + at % kPanel));
+}
+
 // For so few rows only memory matters, and the CPU's own prefetcher reads several runs side by side faster than one.
 // So the chunks' sums grow in turns, and are added in their usual order afterwards.
 template <class Format, int Rows>
@@ -243,8 +248,7 @@ void multiply_as(Panel panel, Panel next, const float* const* rows, int count, f
       subtract_zero_points<Format>(chunk, panel.zero_points(blocks - 1), rows, count, out);
     }
   }
-  for (int at = 0; panel.of.factors && at < count * kPanel; at += kLanes)
-    store(out + at, load<Floats>(out + at) * load<Floats>(panel.of.factors + panel.index * kPanel + at % kPanel));
+  apply_factors(panel, count, out);
 }
 
 }  // namespace

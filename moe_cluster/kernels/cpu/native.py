@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib.util
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import jax
@@ -12,9 +13,10 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import Matrix, WeightFormat
+from moe_cluster.formats import Matrix, WeightFormat, brief_repr, quiet
 from moe_cluster.kernels.contract import ExpertWeights, Projection, Routes, pack_expert
-from moe_cluster.spec import ExpertSpec
+from moe_cluster.planning.rounding import why_not_on_cpu
+from moe_cluster.spec import Activations, ExpertSpec
 from moe_cluster.weights import Expert
 
 NOT_BUILT = "the native CPU kernel was not built (install a C++ compiler, then reinstall moe-cluster)"
@@ -26,7 +28,7 @@ SCALES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "uint8")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "clamp_silu", "silu_clamp", "softcap")
 
 _TARGET = "moe_cluster_experts"
-_INTERFACE = 2  # as in custom_call.cc
+_INTERFACE = 3  # as in custom_call.cc
 
 
 @functools.cache
@@ -61,6 +63,9 @@ def instruction_sets() -> list[str]:
 class NativeKernel:
     instruction_set: str
     threads: int
+    activations: Activations | None = quiet(None)
+
+    __repr__ = brief_repr
 
     def __post_init__(self) -> None:
         if self.instruction_set not in instruction_sets():
@@ -68,13 +73,18 @@ class NativeKernel:
 
     @property
     def name(self) -> str:
-        return f"cpu:{self.instruction_set}"
+        return f"cpu:{self.instruction_set}" + (f" with {self.activations} activations" if self.activations else "")
+
+    def rounds(self, formats: Iterable[WeightFormat]) -> bool:
+        """Whether experts in these formats are multiplied in integers. A float shared expert stays exact."""
+        return self.activations is not None and not why_not_on_cpu(self.activations, formats)
 
     def decodes(self, format: WeightFormat) -> bool:
         return True
 
     def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
-        return pack_expert(expert, _panels, PANEL)
+        formats = [matrix.format for matrix in (expert.gate, expert.up, expert.down) if matrix]
+        return pack_expert(expert, functools.partial(_panels, integers=self.rounds(formats)), PANEL)
 
     def experts(
         self, x: Float[Array, "rows H"], routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec
@@ -92,6 +102,7 @@ class NativeKernel:
             alpha=np.float32(spec.activation.alpha),
             limit=np.float32(spec.activation.limit),
             gates_on_input=spec.gates_on == "input",
+            integers=self.rounds(spec.used_formats),
             instruction_set=self.instruction_set,
             threads=np.int32(self.threads),
         )
@@ -102,22 +113,31 @@ def format_codes(format: WeightFormat) -> tuple[int, int]:
     return ELEMENTS.index(format.element), SCALES.index(format.scale_dtype.name)
 
 
-def _panels(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
-    """Runs of 64 outputs, each in the order of its inputs. bfloat16 and 4-bit values move as whole 32-bit words."""
+def _panels(matrix: Matrix, bias: np.ndarray | None, integers: bool) -> Projection[np.ndarray]:
+    """Runs of 64 outputs, each in the order of its inputs. Most formats move as whole 32-bit words."""
 
     def by_panel(array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, PANEL, array.shape[1]).transpose(0, 2, 1)
 
     values = np.ascontiguousarray(matrix.values)
-    bits = 32 if matrix.format.element == "bfloat16" or matrix.format.per_item == 2 else 8 * values.itemsize
+    bits = 32 if integers or matrix.format.element == "bfloat16" or matrix.format.per_item == 2 else 8 * values.itemsize
     items = values.view(f"uint{bits}")
-    if matrix.format.per_item == 2:
+    if matrix.format.per_item == 2 and integers:  # as integers.h reads them
+        items = items ^ 0x88888888 if matrix.format.element == "int4" else items
+        items = _spread_nibbles(items) | _spread_nibbles(items >> 16) << 4
+    elif matrix.format.per_item == 2:
         items = _even_nibbles(items) | _even_nibbles(items >> 4) << 16
     scales = matrix.scales
     if scales is not None and scales.itemsize < 4:  # as integers, which XLA leaves alone
         scales = scales.view(f"uint{8 * scales.itemsize}")
     scales, zero_points = (None if grid is None else by_panel(grid) for grid in (scales, matrix.zero_points))
     return Projection(by_panel(items), scales, bias, zero_points, matrix.factors, matrix.order)
+
+
+def _spread_nibbles(words: np.ndarray) -> np.ndarray:
+    """Those of the lower half, one to a byte."""
+    pairs = (words & 0xFF) | (words & 0xFF00) << 8
+    return (pairs | pairs << 4) & 0x0F0F0F0F
 
 
 def _even_nibbles(words: np.ndarray) -> np.ndarray:

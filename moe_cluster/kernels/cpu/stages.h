@@ -2,7 +2,7 @@
 #pragma once
 
 #include "activations.h"
-#include "multiply.h"
+#include "multiply_integers.h"
 #include "router.h"
 
 namespace moe {
@@ -14,17 +14,18 @@ MOE_INLINE bool has_pairs(const Projection& of) {
 
 // Whether the scratch holds bfloat16, for the instruction that multiplies those in pairs.
 MOE_INLINE bool in_pairs(const Job& job) {
-  return kLanes == 16 && job.bfloat16 && (!job.gate.values || has_pairs(job.gate)) && has_pairs(job.up) && has_pairs(job.down);
+  return kHasPairs && !job.integers && job.bfloat16 && (!job.gate.values || has_pairs(job.gate)) && has_pairs(job.up) && has_pairs(job.down);
 }
 
 template <class Format>
 void multiply_either_way(const Job& job, Panel panel, Panel next, const float* const* rows, int count, float* out) {
-  if constexpr (kLanes == 16)
+  if constexpr (kHasPairs)
     if (in_pairs(job)) return multiply_as<Pairs<Format>>(panel, next, rows, count, out);
   multiply_as<Format>(panel, next, rows, count, out);
 }
 
 void multiply(const Job& job, Panel panel, Panel next, const float* const* rows, int count, float* out) {
+  if (job.integers) return with_codes(panel.of, [&](auto codes) { multiply_integers<decltype(codes)>(panel, next, rows, count, out); });
   switch (panel.of.element) {
     case Element::kFloat32: return multiply_as<Float32>(panel, next, rows, count, out);
     case Element::kFloat16: return multiply_as<Float16>(panel, next, rows, count, out);
@@ -41,37 +42,57 @@ MOE_INLINE float* sums_at(const Job& job, int panel, int row) {
   return job.sums + (int64_t{panel} * job.rows + row) * kPanel;
 }
 
+// One panel's width of a row of `x`, as floats, with zeros past its end.
+MOE_INLINE void read_floats(const Job& job, int row, int first, float* to) {
+  const int count = job.hidden - first < kPanel ? job.hidden - first : kPanel;
+  const int64_t start = int64_t{row} * job.hidden + first;
+  if (job.bfloat16) {
+    for (int i = 0; i < count; ++i) store(to + i, uint32_t{static_cast<const uint16_t*>(job.x)[start + i]} << 16);
+  } else {
+    __builtin_memcpy(to, static_cast<const float*>(job.x) + start, 4 * count);
+  }
+  for (int i = count; i < kPanel; ++i) to[i] = 0;
+}
+
 void load_row(const Job& job, int row) {
   float* to = job.inputs + row * job.input_stride;
-  const int item = job.bfloat16 ? 2 : 4, kept = job.bfloat16 && !in_pairs(job) ? 4 : item;
-  const char* from = static_cast<const char*>(job.x) + int64_t{row} * job.hidden * item;
-  if (kept == item) {
-    __builtin_memcpy(to, from, job.hidden * item);
+  if (in_pairs(job)) {
+    __builtin_memcpy(to, static_cast<const uint16_t*>(job.x) + int64_t{row} * job.hidden, 2 * job.hidden);
+    __builtin_memset(reinterpret_cast<uint16_t*>(to) + job.hidden, 0, 2 * (job.up.inputs - job.hidden));
   } else {
-    for (int i = 0; i < job.hidden; ++i) store(to + i, uint32_t{load<uint16_t>(from + 2 * i)} << 16);
+    const bool rounded = job.integers && !job.copies;
+    alignas(kLine) float floats[kPanel];
+    for (int first = 0; first < job.up.inputs; first += kPanel) {
+      read_floats(job, row, first, rounded ? floats : to + first);
+      if (rounded) round_inputs(job.up, floats, first, to);
+    }
   }
-  __builtin_memset(reinterpret_cast<char*>(to) + job.hidden * kept, 0, (job.up.inputs - job.hidden) * kept);
   for (int panel = 0; panel < job.down.panels; ++panel) __builtin_memset(sums_at(job, panel, row), 0, 4 * kPanel);
 }
 
-// What gate (0) or up (1) multiplies for one of a group's pairs: its row, or a copy in that projection's own order.
+// What gate (0) or up (1) multiplies for one of a group's pairs: its row, or a copy in that projection's own form.
 MOE_INLINE float* input_of(const Job& job, const Group& group, int pair, int which) {
-  if (!(which ? job.up : job.gate).order) return job.inputs + group.pairs[pair].row * job.input_stride;
-  return job.reordered + (2 * (group.first + pair) + which) * job.input_stride;
+  if (!job.copies) return job.inputs + group.pairs[pair].row * job.input_stride;
+  return job.copies + (2 * (group.first + pair) + which) * job.input_stride;
 }
 
-void reorder(const Job& job, const Group& group) {
-  for (int which = 0; which < 2; ++which) {
+void copy_rows(const Job& job, const Group& group) {
+  for (int which = !job.gate.values; which < 2; ++which) {
     const Projection& of = which ? job.up : job.gate;
-    for (int r = 0; of.order && r < group.count; ++r) {
-      const int32_t* order = of.order + int64_t{group.slot} * of.inputs;
+    const int32_t* order = of.order ? of.order + int64_t{group.slot} * of.inputs : nullptr;
+    for (int r = 0; r < group.count; ++r) {
       const float* from = job.inputs + group.pairs[r].row * job.input_stride;
       float* to = input_of(job, group, r, which);
       if (in_pairs(job)) {
         for (int i = 0; i < of.inputs; ++i)
-          store(reinterpret_cast<uint16_t*>(to) + i, load<uint16_t>(reinterpret_cast<const uint16_t*>(from) + order[i]));
-      } else {
-        for (int i = 0; i < of.inputs; ++i) to[i] = from[order[i]];
+          store(reinterpret_cast<uint16_t*>(to) + i, load<uint16_t>(reinterpret_cast<const uint16_t*>(from) + (order ? order[i] : i)));
+        continue;
+      }
+      alignas(kLine) float floats[kPanel];
+      for (int first = 0; first < of.inputs; first += kPanel) {
+        float* part = job.integers ? floats : to + first;
+        for (int i = 0; i < kPanel; ++i) part[i] = from[order ? order[first + i] : first + i];
+        if (job.integers) round_inputs(of, floats, first, to);
       }
     }
   }
@@ -95,12 +116,15 @@ void gate_and_up(const Job& job, const Group& group, int first_panel, int end_pa
         const Floats first = gated ? load<Floats>(&gates[r][column]) * factor + gate.bias(column) : upped;
         const Floats value = activate(job, first, gated ? upped : splat(1));
         const int at = panel * kPanel + column;
-        if (pairs) {
+        if (job.integers) {
+          store(&ups[r][column], value);
+        } else if (pairs) {
           store(reinterpret_cast<uint16_t*>(to) + at, to_bfloat16(value));
         } else {
           store(to + at, job.bfloat16 ? (Floats)round_to_bfloat16(value) : value);
         }
       }
+      if (job.integers) round_inputs(job.down, ups[r], panel * kPanel, to);
     }
   }
 }
@@ -137,7 +161,7 @@ void store_row(const Job& job, int row) {
   }
 }
 
-constexpr Stages kStages{load_row, reorder, gate_and_up, down, store_row, project};
+constexpr Stages kStages{load_row, copy_rows, gate_and_up, down, store_row, project};
 
 }  // namespace
 }  // namespace moe

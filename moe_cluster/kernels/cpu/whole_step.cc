@@ -14,7 +14,7 @@ namespace {
 // These three agree with whole_step.py.
 struct Stack {
   Projection gate, up, down;
-  int32_t activation, gates_on_input, slots;  // no slots: no such expert
+  int32_t activation, gates_on_input, integers, slots;  // no slots: no such expert
   float alpha, limit;
 };
 
@@ -113,7 +113,7 @@ void choose(const Router& rule, const std::vector<float>& logits, int32_t* ids, 
 void run_stack(const Layer& layer, const Stack& stack, Job job, Routes routes, Team team) {
   job.gate = stack.gate, job.up = stack.up, job.down = stack.down;
   job.activation = static_cast<Activation>(stack.activation);
-  job.alpha = stack.alpha, job.limit = stack.limit, job.gates_on_input = stack.gates_on_input;
+  job.alpha = stack.alpha, job.limit = stack.limit, job.gates_on_input = stack.gates_on_input, job.integers = stack.integers;
   compute(job, routes, stack.slots, stages_of(layer), team);
 }
 

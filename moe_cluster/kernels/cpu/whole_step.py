@@ -27,7 +27,7 @@ _Projection = _struct(
     (c_int64, "panel_bytes panel_scale_bytes"),
     (c_void_p, "values scales bias zero_points factors order"),
 )
-_Stack = _struct((_Projection, "gate up down"), (c_int32, "activation gates_on_input slots"), (c_float, "alpha limit"))
+_Stack = _struct((_Projection, "gate up down"), (c_int32, "activation gates_on_input integers slots"), (c_float, "alpha limit"))
 _Router = _struct(
     (c_void_p, "weight bias selection_bias shared_gate slot_of_expert"),
     (c_int32, "experts top_k softmax select_first renormalize groups top_groups top2_sum"),
@@ -53,8 +53,8 @@ class WholeStep:
         grouping = rule.groups, rule.top_groups, rule.group_score == "top2_sum"
         self._layer = _Layer(
             _Router(*map(_address, tables), *choice, *grouping, rule.scale),
-            _stack(weights.experts, spec.experts, spec.hidden),
-            _stack(weights.shared, spec.shared, spec.hidden) if weights.shared and spec.shared else _Stack(),
+            _stack(kernel, weights.experts, spec.experts, spec.hidden),
+            _stack(kernel, weights.shared, spec.shared, spec.hidden) if weights.shared and spec.shared else _Stack(),
             spec.hidden,
             spec.dtype == "bfloat16",
             native.instruction_sets().index(kernel.instruction_set),
@@ -81,7 +81,7 @@ def _address(array: jax.Array | None) -> int | None:
     return None if array is None else int(array.unsafe_buffer_pointer())
 
 
-def _stack(weights: ExpertWeights[jax.Array], spec: ExpertSpec, hidden: int) -> Any:
+def _stack(kernel: native.NativeKernel, weights: ExpertWeights[jax.Array], spec: ExpertSpec, hidden: int) -> Any:
     def projection(packed: Projection[jax.Array] | None, format: WeightFormat, inputs: int) -> Any:
         if packed is None:
             return _Projection()
@@ -98,6 +98,7 @@ def _stack(weights: ExpertWeights[jax.Array], spec: ExpertSpec, hidden: int) -> 
         projection(weights.down, formats.down, width),
         native.ACTIVATIONS.index(activation.name),
         spec.gates_on == "input",
+        kernel.rounds(spec.used_formats),
         len(weights.up.values),
         activation.alpha,
         activation.limit,

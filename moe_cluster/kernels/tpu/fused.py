@@ -22,7 +22,7 @@ from jaxtyping import Array, Float
 
 from moe_cluster.kernels.contract import ExpertWeights
 from moe_cluster.kernels.tpu.grouped import PallasKernel
-from moe_cluster.kernels.tpu.pipeline import run_experts
+from moe_cluster.kernels.tpu.pipeline import Recipe, run_experts
 from moe_cluster.kernels.tpu.rows import await_rows
 from moe_cluster.kernels.tpu.tiles import Tiles, choose_tiles
 from moe_cluster.kernels.tpu.worklist import IN_HBM, IN_SMEM, Cursor, Ref, Worklist, bitmap_words, walk
@@ -107,7 +107,7 @@ def run_round(
         _same: Ref, round: Round, weights: ExpertWeights[Ref], tokens: Ref, returns: Ref, inbox: Ref, *state: Ref
     ) -> None:
         exchange = _Exchange(config, round.manifest, tokens, inbox, returns, *state)
-        run_experts(round.work, weights, exchange, config.spec, config.tiles)
+        run_experts(round.work, weights, exchange, Recipe(config.spec, config.tiles, config.kernel.product(config.spec)))
         exchange.close()
         _sum_returns(returns, tokens, round.manifest, config.rows_per_token)
 

@@ -1,5 +1,6 @@
 """The kernel contract in Pallas: one call gathers each expert's rows, runs the expert, and sums into the result."""
 
+import functools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -13,15 +14,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float
 
-from moe_cluster.formats import WeightFormat
+from moe_cluster.formats import WeightFormat, brief_repr, quiet
 from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, Routes, pack_expert
 from moe_cluster.kernels.tpu import matrices
-from moe_cluster.kernels.tpu.pipeline import run_experts
+from moe_cluster.kernels.tpu.pipeline import Recipe, run_experts
 from moe_cluster.kernels.tpu.rows import fold, unfold
 from moe_cluster.kernels.tpu.tiles import MIB, TileLimits, choose_tiles
 from moe_cluster.kernels.tpu.worklist import IN_HBM, Ref, Worklist, make_worklist
+from moe_cluster.planning.rounding import why_not_on_tpu
 from moe_cluster.planning.traffic import LANES
-from moe_cluster.spec import ExpertSpec
+from moe_cluster.spec import Activations, ExpertSpec
 from moe_cluster.weights import Expert
 
 _LEFT_TO_XLA = 4 * MIB
@@ -31,10 +33,20 @@ _LEFT_TO_XLA = 4 * MIB
 class PallasKernel:
     interpreted: bool = False  # on any device, slowly, with races detected and unwritten memory as NaN
     limits: TileLimits = TileLimits()
+    activations: Activations | None = quiet(None)
+
+    __repr__ = brief_repr
 
     @property
     def name(self) -> str:
-        return "pallas (interpreted)" if self.interpreted else "pallas"
+        name = "pallas (interpreted)" if self.interpreted else "pallas"
+        return f"{name} with {self.activations} activations" if self.activations else name
+
+    def product(self, spec: ExpertSpec) -> matrices.Product:
+        """How rows meet these experts' weights. A float shared expert stays exact."""
+        if self.activations is None or why_not_on_tpu(self.activations, spec.used_formats):
+            return matrices.multiply
+        return functools.partial(matrices.multiply_rounded, activations=self.activations)
 
     def decodes(self, format: WeightFormat) -> bool:
         return not format.reordered  # It would need a gather across lanes, for every expert.
@@ -56,7 +68,7 @@ class PallasKernel:
         folded = fold(x)
 
         def kernel(_zeros: Ref, x: Ref, work: Worklist, weights: ExpertWeights[Ref], y: Ref) -> None:
-            run_experts(work, weights, _LocalTransfers(x, y), spec, tiles)
+            run_experts(work, weights, _LocalTransfers(x, y), Recipe(spec, tiles, self.product(spec)))
 
         y = pl.pallas_call(
             kernel,

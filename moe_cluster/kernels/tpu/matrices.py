@@ -4,6 +4,8 @@ A matrix is `[in, out]`, both padded to 128, so that a block is a run of columns
 a scale that would not fit in bfloat16 beside its values is applied to their float32 product instead.
 """
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -12,10 +14,16 @@ from jaxtyping import Array, Float, Float32, UInt16, UInt32
 
 from moe_cluster.formats import MX_BLOCK, NV_BLOCK, Matrix, WeightFormat, round_up
 from moe_cluster.kernels.contract import Projection
+from moe_cluster.spec import Activations
+
+Product = Callable[[Array, Projection[Array], WeightFormat], Array]
 
 _DOT_INPUTS = 1024  # of one product, so that decoded weights need not wait in VMEM for their turn
 _SCALED_INPUTS = 256  # likewise, where the weights pass through float32
 _NARROW_BLOCKS = (8, 16, 32, 64)
+_ROUNDED_INPUTS = 512  # that share a scale when a row is rounded, at the most
+_ROUNDED = {"int8": (jnp.int8, jnp.int32, 127.0), "fp8": (jnp.float8_e4m3fn, jnp.float32, 448.0)}  # values, sums, peak
+_LEAST_PEAK = 2.0**-100  # A smaller one's inverse could overflow.
 
 # E2M1 magnitudes are stored as three bits `eem` that mean 2^ee * (1 + m/2) / 2, which has no subnormal case.
 # That gives 0.5, 0.75, 1, 1.5, 2, 3, 4, 6: the first two codes swap, and 0.75 stands for zero.
@@ -73,8 +81,7 @@ def multiply(x: Float[Array, "rows in"], block: Projection[Array], format: Weigh
 
     if scales is None:
         return product(0, inputs) if block.factors is None else product(0, inputs) * block.factors
-    if format.scale != "float32":
-        scales = _decode_float16(scales) if format.scale == "float16" else scales.astype(jnp.float32)
+    scales = _decode_scales(scales, format)
     zero_points = None if block.zero_points is None else block.zero_points.astype(jnp.float32)
     size = format.block or inputs
     if format.scale != "float32" and size in _NARROW_BLOCKS:
@@ -85,6 +92,40 @@ def multiply(x: Float[Array, "rows in"], block: Projection[Array], format: Weigh
         return product(n * size, min((n + 1) * size, inputs), zero_point) * scales[n : n + 1]
 
     return _total([scaled(n) for n in range(format.blocks(inputs))])
+
+
+def multiply_rounded(
+    x: Float[Array, "rows in"], block: Projection[Array], format: WeightFormat, activations: Activations
+) -> Float32[Array, "rows out"]:
+    """The same on the MXU's 8-bit path. Each run of a row's inputs is rounded with a scale of its own."""
+    assert block.scales is not None
+    (narrow, wide, largest), inputs = _ROUNDED[activations], x.shape[1]
+    values = _decode_int4(block.values) if format.element == "int4" else block.values
+    scales, size = _decode_scales(block.scales, format), format.block or inputs
+
+    def to_narrow(whole: Array) -> Array:  # A cast to an integer truncates.
+        return (jnp.round(whole).astype(jnp.int32) if activations == "int8" else whole).astype(narrow)
+
+    def product(n: int, cut: slice) -> Array:
+        rows, weights = x[:, cut].astype(jnp.float32), values[cut]
+        if format.element == "int4":
+            zero_point = 0 if block.zero_points is None else block.zero_points.astype(jnp.float32)[n : n + 1]
+            weights = to_narrow(weights.astype(jnp.float32) - zero_point)
+        peak = jnp.maximum(jnp.abs(rows).max(axis=1, keepdims=True), _LEAST_PEAK)  # A NaN stays in it.
+        rounded = to_narrow(rows * (largest / peak))
+        sums = lax.dot_general(rounded, weights, (((1,), (0,)), ((), ())), preferred_element_type=wide)
+        return sums.astype(jnp.float32) * (peak * (1 / largest))
+
+    def scaled(n: int) -> Array:
+        stop = min((n + 1) * size, inputs)
+        cuts = (slice(at, min(at + _ROUNDED_INPUTS, stop)) for at in range(n * size, stop, _ROUNDED_INPUTS))
+        return _total([product(n, cut) for cut in cuts]) * scales[n : n + 1]
+
+    return _total([scaled(n) for n in range(format.blocks(inputs))])
+
+
+def _decode_scales(scales: Array, format: WeightFormat) -> Array:
+    return _decode_float16(scales) if format.scale == "float16" else scales.astype(jnp.float32)
 
 
 def _multiply_narrow_blocks(x: Float[Array, "rows in"], block: Projection[Array], size: int) -> Array:

@@ -24,7 +24,7 @@ from jaxtyping import Array
 
 from moe_cluster.kernels.activations import activate
 from moe_cluster.kernels.contract import ExpertWeights, Projection
-from moe_cluster.kernels.tpu.matrices import multiply
+from moe_cluster.kernels.tpu.matrices import Product
 from moe_cluster.kernels.tpu.rows import await_rows, fold_in_vmem, unfold_in_vmem
 from moe_cluster.kernels.tpu.stream import Matrices, Ring, Stream
 from moe_cluster.kernels.tpu.tiles import MIN_ROWS, Tiles
@@ -90,10 +90,17 @@ class Stores(NamedTuple):
     delivered: Array
 
 
-def run_experts(
-    work: Worklist, weights: ExpertWeights[Ref], transfers: RowTransfers, spec: ExpertSpec, tiles: Tiles
-) -> None:
+class Recipe(NamedTuple):
+    """What is static in the loop."""
+
+    spec: ExpertSpec
+    tiles: Tiles
+    multiply: Product
+
+
+def run_experts(work: Worklist, weights: ExpertWeights[Ref], transfers: RowTransfers, recipe: Recipe) -> None:
     """Delivers each listed row's gated sum. Its VMEM is free again, and no DMA is left, when this returns."""
+    tiles = recipe.tiles
     rows, dtype, folded = tiles.rows, transfers.row.dtype, transfers.row.shape
     shapes = Scratch(
         bitmap=pltpu.SMEM(work.bitmaps.shape[1:], jnp.int32),
@@ -109,7 +116,7 @@ def run_experts(
         outer=Ring.shapes((weights.down,), tiles.outer),
         semaphores=Semaphores(*[pltpu.SemaphoreType.DMA] * len(Semaphores._fields)),
     )
-    pl.run_scoped(lambda scratch: _Pipeline(work, transfers, spec, tiles, scratch).run(weights), shapes)
+    pl.run_scoped(lambda scratch: _Pipeline(work, transfers, *recipe, scratch).run(weights), shapes)
 
 
 @dataclass(frozen=True)
@@ -118,6 +125,7 @@ class _Pipeline:
     transfers: RowTransfers
     spec: ExpertSpec
     tiles: Tiles
+    multiply: Product
     scratch: Scratch
 
     def run(self, weights: ExpertWeights[Ref]) -> None:
@@ -184,7 +192,7 @@ class _Pipeline:
             scratch.x[rows, :] = unfold_in_vmem(scratch.arriving[rows], scratch.x.shape[1])
 
     def gate_and_up(self, tile: Tile, blocks: Matrices, columns: Any) -> None:
-        formats = self.spec.formats
+        formats, multiply = self.spec.formats, self.multiply
 
         @_for_each_run(tile, self.tiles.step_rows)
         def _(rows: Any) -> None:
@@ -207,7 +215,7 @@ class _Pipeline:
         @_for_each_run(tile, self.tiles.step_rows)
         def _(rows: Any) -> None:
             (down,) = _load(blocks)
-            product = multiply(self.scratch.activations[rows, :], down, self.spec.formats.down)
+            product = self.multiply(self.scratch.activations[rows, :], down, self.spec.formats.down)
             self.scratch.y[rows, columns] = _biased(product, down)
 
     def fetch_sums(self, tile: Tile) -> Array:

@@ -64,7 +64,7 @@ class Warmup:
         key = repr((versions, devices, sharding.shape, plan.spec, plan.kernel, [list(p) for p in paths.values()]))
         key += f" with {plan.num_slots} slots" if plan.has_copies else ""
         key += " in FP8" if plan.fp8_dispatch else ""
-        return Candidates(paths, probe.TOLERANCE[plan.spec.dtype], key)
+        return Candidates(paths, probe.TOLERANCE[self._runtime.options.choices.activations or plan.spec.dtype], key)
 
     def load(self, with_probe: bool) -> dict[int, probe.Contributions]:
         """Returns this host's parts of the probe's answer, for one layer of each kind."""

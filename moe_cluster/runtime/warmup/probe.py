@@ -17,7 +17,8 @@ from moe_cluster.weights import Expert, LayerReader, RouterWeights
 from moe_cluster.wire.fp8 import pack, unpack
 
 TOKENS = 13  # a prime, so that no shard of a bucket repeats another
-TOLERANCE = {"float32": 1e-3, "bfloat16": 4e-2}  # of a row's length: well above rounding, far below any fault
+# Of a row's length, by what rows are rounded to. Each is well above that rounding, and below a lost expert or shard.
+TOLERANCE = {"float32": 1e-3, "bfloat16": 4e-2, "int8": 6e-2, "fp8": 12e-2}
 _SHARED, _ZERO_EXPERTS = -1, -2  # in place of an expert's id
 
 

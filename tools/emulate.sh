@@ -1,0 +1,49 @@
+#!/usr/bin/env bash
+# Runs the CPU kernel's tests on builds that this x86-64 machine may be unable to run: `tools/emulate.sh arm|avx512`.
+#
+# arm:     cross-compiled, with Python and JAX for Arm, all under qemu-user.
+# avx512:  the three AVX-512 builds, with SIMDe's portable versions of the intrinsics, since qemu has no AVX-512.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+root=$PWD work=$PWD/build/emulated/$1
+need() {
+    [ -e "$1" ] || { echo "$1 is missing: apt-get install qemu-user g++-aarch64-linux-gnu libsimde-dev" >&2 && exit 1; }
+}
+
+# A copy of the tree, since the library is built in place.
+rm -rf "$work/tree" && mkdir -p "$work/tree"
+tar -c --exclude='./.*' --exclude=./build --exclude='*.so' . | tar -x -C "$work/tree"
+cd "$work/tree"
+
+case $1 in
+arm)
+    need /usr/bin/qemu-aarch64 && need /usr/bin/aarch64-linux-gnu-g++
+    if [ ! -e "$work/.ready" ]; then
+        micromamba create --quiet --yes --prefix "$work/python" --platform linux-aarch64 --channel conda-forge python=3.11
+        "$root/.venv/bin/pip" install --quiet --upgrade --target "$work/python/lib/python3.11/site-packages" \
+            --python-version 3.11 --platform=manylinux{_2_28,_2_27,2014}_aarch64 --only-binary :all: --constraint constraints.txt \
+            fsspec grpcio huggingface_hub hypothesis jax jaxtyping protobuf psutil pytest pytest-timeout pytest-xdist setuptools tqdm
+        touch "$work/.ready"
+    fi
+    python=(qemu-aarch64 -L /usr/aarch64-linux-gnu "$work/python/bin/python3.11")
+    compiler=aarch64-linux-gnu-g++ builds="neon_dot portable"
+    ;;
+avx512)
+    need /usr/include/simde
+    printf '#define SIMDE_ENABLE_NATIVE_ALIASES\n#include <simde/x86/avx512.h>\n' >"$work/immintrin.h"
+    cat >"$work/c++" <<SCRIPT
+#!/usr/bin/env bash
+[[ "\$*" != *-mavx512* ]] || set -- "\${@/-m[af]*/-w}" -I"$work" -O1 -DMOE_UNROLL= -DSIMDE_NO_NATIVE
+exec c++ "\$@" '-D__builtin_cpu_supports(feature)=true'
+SCRIPT
+    chmod +x "$work/c++"
+    python=("$root/.venv/bin/python")
+    compiler=$work/c++ builds="avx512_bf16 avx512_vnni avx512"
+    ;;
+*) echo "usage: $0 arm|avx512" >&2 && exit 2 ;;
+esac
+
+CC=$compiler CXX=$compiler LDSHARED="$compiler -shared" LDCXXSHARED="$compiler -shared" "${python[@]}" setup.py --quiet build_ext --inplace
+# The tests would skip a build that is missing.
+"${python[@]}" -c 'import sys; from moe_cluster.kernels.cpu import native; assert {*sys.argv[1:]} <= {*native.instruction_sets()}' $builds
+"${python[@]}" -m pytest -q -m '' -k "(cpu:${builds// / or cpu:}) and not emulated" tests/kernels/test_contract.py tests/kernels/test_rounded.py
