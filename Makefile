@@ -69,6 +69,7 @@ bench: $(READY) .venv-vllm/.kernels-ready peers
 	$(BIN)/python -m benchmarks.service.convoys
 	$(BIN)/python -m benchmarks.service.hosts
 	$(BIN)/python -m benchmarks.service.update
+	$(BIN)/python -m benchmarks.digests
 	$(BIN)/python -m benchmarks.balance
 	$(BIN)/python -m benchmarks.balance_service
 

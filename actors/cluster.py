@@ -3,6 +3,7 @@
 Ray reads its switches when it is imported, so this module must be entered before anything else imports it.
 """
 
+import fcntl
 import functools
 import logging
 import os
@@ -13,7 +14,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from moe_cluster.errors import ClusterError, one_line, require_private_names
 NO_REPORTS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
 # The name misleads: on any system it keeps Ray to loopback, and stops its route look-up towards a public address.
 LOOPBACK_ONLY = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_MARK = "locked-while-in-use"  # It tells our folders from others that are named alike.
 _OBJECT_STORE_BYTES = 128 << 20  # rows never pass through it
 
 
@@ -67,7 +69,7 @@ def embedded_cluster(hosts: int, dashboard: bool, metrics_port: int = 0) -> Iter
     except OSError as error:
         raise ClusterError(f"cannot serve metrics on port {metrics_port}: {os.strerror(error.errno or 0)}") from None
     # A socket's path holds about a hundred characters, and Ray needs most of them.
-    home = Path(tempfile.mkdtemp(prefix="moe-", dir="/tmp" if len(tempfile.gettempdir()) > 20 else None))
+    home, lock = claim_folder(Path("/tmp" if len(tempfile.gettempdir()) > 20 else tempfile.gettempdir()))
     (home / "token").write_text(secrets.token_hex(32))
     (home / "ray_bootstrap_config.yaml").write_text("{}")  # without this in HOME, Ray probes cloud metadata servers
     os.environ.pop("RAY_AUTH_TOKEN", None)
@@ -104,6 +106,21 @@ def embedded_cluster(hosts: int, dashboard: bool, metrics_port: int = 0) -> Iter
                 process.kill()
         psutil.wait_procs(ours, timeout=2)
         shutil.rmtree(home, ignore_errors=True)
+        os.close(lock)
+
+
+def claim_folder(parent: Path) -> tuple[Path, int]:
+    """A new private folder, and a lock on it that ends with this process. This user's dead folders are removed."""
+    for old in parent.glob("moe-*"):
+        with suppress(OSError), ExitStack() as stack:
+            stack.callback(os.close, lock := os.open(old, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW))
+            if os.fstat(lock).st_uid == os.getuid() and (old / _MARK).exists():
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                shutil.rmtree(old)
+    home = Path(tempfile.mkdtemp(prefix="moe-", dir=parent))
+    fcntl.flock(lock := os.open(home, os.O_RDONLY), fcntl.LOCK_EX)
+    (home / _MARK).touch()
+    return home, lock
 
 
 @contextmanager

@@ -1,9 +1,7 @@
 """One generation of hosts: started together, and ended together."""
 
 import asyncio
-from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 import numpy as np
@@ -19,10 +17,10 @@ from moe_cluster.calls import Description, Limits
 from moe_cluster.checkpoint import Model
 from moe_cluster.errors import ClusterError, Error, UnavailableError
 from moe_cluster.planning.layout import ServiceLayout
+from moe_cluster.runtime.numa import Seat
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, warm_up
 from moe_cluster.runtime.warmup.host import Warmup
 from moe_cluster.serving.gang_link import GangLink
-from moe_cluster.runtime.numa import Seat
 from moe_cluster.serving.replica import Origin
 from moe_cluster.serving.sequencer import parent_of
 from moe_cluster.serving.station import IngressOptions, StationSpec
@@ -73,7 +71,7 @@ class Gang:
         spec = self._spec
         self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout)
         self._hosts = [self._spawn(rank, self._reservation) for rank in range(len(self._reservation.environments))]
-        self._stages = Stages(self._hosts, spec)
+        self._stages = Stages(self._name, self._hosts, spec)
         for rank, host in enumerate(await self._all("starting", Host.introduce)):
             host.rank = rank
             self.status.hosts.append(host)
@@ -83,7 +81,9 @@ class Gang:
         machines = [host.address for host in self.status.hosts]
         seats = [Seat(machines[:rank].count(own), machines.count(own)) for rank, own in enumerate(machines)]
         models = {layer: self._store(origin.model) for layer, origin in self.origins.items()}
-        plans = (h.call("planning", Host.plan, models, spec.runtime, seats[h.rank], self.placements) for h in self._hosts)
+        plans = (
+            h.call("planning", Host.plan, models, spec.runtime, seats[h.rank], self.placements) for h in self._hosts
+        )
         self._layout, *_ = await self._stages.run("planning", plans)
         await warm_up(self, choices, spec.cache_dir)
 
@@ -125,9 +125,12 @@ class Gang:
         self.origins[layer] = origin
 
     async def trace(self, until: Callable[[], Awaitable[None]]) -> list[bytes]:
-        await self._ask("starting a trace", Host.start_trace)
-        await until()
-        return await self._ask("finishing a trace", Host.stop_trace)
+        try:
+            await self._ask("starting a trace", Host.start_trace)
+            await until()
+        finally:  # Some hosts may have started, and would run slowly for good.
+            zips = await self._ask("finishing a trace", Host.stop_trace)
+        return zips
 
     async def each(self, method: Callable[Concatenate[Warmup, P], T], *arguments: P.args, **keys: P.kwargs) -> list[T]:
         stage, limit = _STAGES[method], self._spec.step_timeout
@@ -187,7 +190,7 @@ class Gang:
             "runtime_env": {"env_vars": environment},
             "scheduling_strategy": PlacementGroupSchedulingStrategy(reservation.group, rank),
         }
-        return RemoteHost(rank, ray.remote(Host).options(**options).remote(name))
+        return RemoteHost(rank, ray.remote(Host).options(**options).remote(name, self._spec.log_level))
 
     async def _join(self) -> None:
         spec, size, leader = self._spec, len(self._hosts), self._hosts[self._leader]

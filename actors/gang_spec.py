@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from moe_cluster.checkpoint import Model
+from moe_cluster.monitoring.logs import LogLevel
 from moe_cluster.planning.chips import Slice
 from moe_cluster.runtime.options import RuntimeOptions
 
@@ -19,6 +20,7 @@ class GangSpec:
     step_timeout: float = 60
     start_timeout: float = 300  # for the hosts to be found, and then for any stage to make progress
     process_ids: tuple[int, ...] | None = None  # by rank. A TPU slice may permute them by itself; this does on a CPU
+    log_level: LogLevel = "info"
 
 
 @dataclass(frozen=True)

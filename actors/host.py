@@ -20,7 +20,8 @@ from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from moe_cluster.actors.gang_spec import Group
 from moe_cluster.checkpoint import Model
-from moe_cluster.planning.layout import ServiceLayout, usable_cores
+from moe_cluster.monitoring.logs import LogLevel, start_logging
+from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime import numa
 from moe_cluster.runtime.memory import memory_in_use
 from moe_cluster.runtime.options import RuntimeOptions
@@ -28,6 +29,7 @@ from moe_cluster.runtime.warmup.host import Warmup
 from moe_cluster.serving.loops import fine_loop
 from moe_cluster.serving.station import Doors, Station, StationSpec, addresses_for
 from moe_cluster.serving.stepper import Devices, Resident
+from moe_cluster.transport.capacity import raise_file_limit
 from moe_cluster.transport.dialing import Door
 from moe_cluster.wire import moe_pb2 as pb
 
@@ -60,13 +62,16 @@ class Progress(NamedTuple):
 
 
 class Host:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, log_level: LogLevel) -> None:
         from moe_cluster.actors.jax_group import CompileCounter
 
-        logging.basicConfig(format="%(levelname)s %(message)s")
-        log.setLevel(logging.INFO)
+        start_logging(log_level)
+        raise_file_limit()
+        if log_level != "debug":  # Gloo reports each of its connections there. Logs and crashes go to standard error.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         self._name, self._ip = name, ray.util.get_node_ip_address()
         self._warmup: Warmup | None = None
+        self._trace: Any = None
         self._counter = CompileCounter()
 
     def __repr__(self) -> str:
@@ -99,7 +104,7 @@ class Host:
         model, self._models = next(iter(models.values())), set(models.values())
         choices = replace(options.choices, cores=numa.settle(seat) if jax.default_backend() == "cpu" else None)
         self._runtime = runtime = Runtime(model, replace(options, choices=choices, hosts_on_machine=seat.hosts))
-        runtime.weights.require_room(seat.hosts)
+        runtime.require_room(moves=True)
         self._devices = runtime.sharding.mesh.local_devices
         self._warmup = Warmup(runtime, placements, models)
         return runtime.sharding.service_layout()
@@ -121,7 +126,7 @@ class Host:
             compiles=self._counter.compiles,
             cache_hits=self._counter.cache_hits,
         )
-        log.info("process %d has devices %s, and read %d bytes", own.process_index, own.devices, own.bytes_read)
+        log.debug("process %d has devices %s, and read %d bytes", own.process_index, own.devices, own.bytes_read)
         plan, size = self._runtime.sharding.plan, self._runtime.weights.bytes_per_device
         return pb.Replica(
             hosts=[own], platform=plan.platform, mesh=str(plan.shape), kernel=plan.kernel.name, weight_bytes=size
@@ -142,12 +147,11 @@ class Host:
 
     def prepare(self, model: Stored, resident: Resident, version: int, new_weights: bool) -> None:
         """Builds a layer beside the one that is served: with other weights, or else under another placement."""
-        layer = resident.info.layer
-        reader = _fetch(model.reference).reader(layer)
+        layer, source = resident.info.layer, _fetch(model.reference)
         if new_weights:
-            self._runtime.prepare_weights(layer, reader, version)
+            self._runtime.prepare_weights(layer, source, version)
         else:
-            self._runtime.prepare(layer, resident.placement, version, reader)
+            self._runtime.prepare(layer, resident.placement, version, source)
         self._station.expect(version, resident)
 
     def start_trace(self) -> None:
@@ -156,7 +160,9 @@ class Host:
         self._trace = Trace(self._runtime)
 
     def stop_trace(self) -> bytes:
-        return self._trace.finish()
+        """It may be called on a host whose trace did not start."""
+        trace, self._trace = self._trace, None
+        return trace.finish() if trace else b""
 
     def _bytes_read(self) -> int:
         return sum(model.bytes_read for model in self._models)

@@ -1,6 +1,7 @@
 """Makes this process a member of a JAX group, without a look-up of any kind."""
 
 import functools
+import logging
 import platform
 import re
 from collections import Counter
@@ -12,6 +13,8 @@ import jax
 from moe_cluster.actors.gang_spec import Group, shares_cache
 from moe_cluster.errors import ClusterError, one_line, require_private_names
 
+log = logging.getLogger(__name__)
+
 _JAX = "'jax>=0.10.2,<0.13'"
 
 
@@ -22,6 +25,8 @@ def join(group: Group, process_id: int, ip: str) -> None:
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", -1)
     jax.config.update("jax_enable_preemption_service", False)  # it would swallow SIGTERM
+    if process_id == 0:  # It alone writes to the cache.
+        _replace_damaged_entries()
     if group.size > 1:
         jax.distributed.initialize(
             group.coordinator,
@@ -42,17 +47,42 @@ def join(group: Group, process_id: int, ip: str) -> None:
 
 
 class CompileCounter:
+    """A program that comes from the cache counts as both a compile and a hit."""
+
     def __init__(self) -> None:
         self._events: Counter[str] = Counter()
-        jax.monitoring.register_event_listener(lambda event, **_: self._events.update([event]))
+        jax.monitoring.register_event_listener(self._count)
+        jax.monitoring.register_event_duration_secs_listener(self._count)
 
     @property
     def compiles(self) -> int:
-        return self._events["/jax/compilation_cache/compile_requests_use_cache"]
+        return self._events["/jax/core/compile/backend_compile_duration"]
 
     @property
     def cache_hits(self) -> int:
         return self._events["/jax/compilation_cache/cache_hits"]
+
+    def _count(self, event: str, *_: object, **__: object) -> None:
+        self._events[event] += 1
+
+
+def _replace_damaged_entries() -> None:
+    """JAX compiles again when it cannot read an entry of its cache, but it never writes over one that exists."""
+    from jax._src import compilation_cache as cache
+
+    require_private_names(cache, "get_executable_and_time", "_get_cache", library=_JAX)
+    fetch = cache.get_executable_and_time
+
+    def fetch_or_remove(key: str, options: Any, backend: Any, *more: Any, **keywords: Any) -> Any:
+        try:
+            return fetch(key, options, backend, *more, **keywords)
+        except Exception as error:  # Decompressing and loading each raise kinds of their own.
+            log.warning("the compile cache's entry %s is damaged, and is replaced: %s", key, one_line(error))
+            store: Any = cache._get_cache(backend)
+            (store.path / f"{key}-cache").unlink(missing_ok=True)
+            return None, None
+
+    cache.get_executable_and_time = fetch_or_remove  # type: ignore[assignment]
 
 
 def _bind_collectives(ip: str) -> None:

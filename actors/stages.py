@@ -1,6 +1,9 @@
 """Runs one stage of a gang's start on its hosts, and tells a lost host from a stage that has failed."""
 
 import asyncio
+import logging
+import math
+import time
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -12,14 +15,18 @@ from moe_cluster.actors.remote import RemoteHost
 from moe_cluster.errors import ClusterError
 from moe_cluster.runtime.warmup.autotune import HostDied
 
+log = logging.getLogger(__name__)
+
 T = TypeVar("T")
 
+_LOG_SECONDS = 5.0  # between lines of progress, where there is no terminal to draw a bar on
 _LEAST_SILENCE = 10.0  # seconds: an import or a compile can hold a healthy host's interpreter for a few
 
 
 class Stages:
-    def __init__(self, hosts: Sequence[RemoteHost], spec: GangSpec) -> None:
-        self._hosts, self._spec = hosts, spec
+    def __init__(self, name: str, hosts: Sequence[RemoteHost], spec: GangSpec) -> None:
+        self._name, self._hosts, self._spec = name, hosts, spec
+        self._logged_at = -math.inf
 
     async def run(self, stage: str, calls: Iterable[Awaitable[T]]) -> list[T]:
         """Waits for the hosts' calls, and fails as soon as one does."""
@@ -57,7 +64,8 @@ class Stages:
         """Shows a stage's progress, and raises once it has made none for too long."""
         seen, patience = None, self._spec.start_timeout
         layout = "{desc}: {n}/{total} [{elapsed}]"
-        with tqdm(desc=stage, delay=1, mininterval=0.5, leave=False, bar_format=layout) as bar:
+        hidden = None if log.isEnabledFor(logging.INFO) else True
+        with tqdm(desc=stage, delay=1, mininterval=0.5, leave=False, bar_format=layout, disable=hidden) as bar:
             try:
                 async with asyncio.timeout(patience) as stall:
                     while True:
@@ -68,6 +76,9 @@ class Stages:
                         if running := [counts for counts in now if counts.total]:
                             done, bar.total, _ = min(running)
                             bar.update(done - bar.n)
+                        if bar.disable and time.monotonic() - self._logged_at > _LOG_SECONDS:
+                            self._logged_at = time.monotonic()
+                            log.info("%s: %s%s", self._name, stage, f", {done} of {bar.total}" if running else "")
             except TimeoutError:
                 raise ClusterError(
                     f"the hosts made no progress {stage} for {patience:g} s; see --start-timeout"

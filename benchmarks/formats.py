@@ -6,6 +6,7 @@ import math
 import statistics
 import time
 from dataclasses import replace
+from typing import Any
 
 import jax
 import ml_dtypes
@@ -23,7 +24,9 @@ from moe_cluster.layer import make_mesh, make_plan, shard_weights
 from moe_cluster.runtime.runners import whole_step
 from moe_cluster.spec import Choices, ExpertSpec, Formats, LayerSpec, MeshShape, Routing
 
-FORMATS = {"bfloat16": None, **{name: name for name in ("fp8", "int8", "mxfp4", "nvfp4", "int4")}}
+FORMATS: dict[str, dict[str, Any]] = {"bfloat16": {}, "fp8": {"quantize": "fp8"}}
+for _name in ("int8", "mxfp4", "nvfp4", "int4"):
+    FORMATS |= {_name: {"quantize": _name}, f"{_name}, int8 activations": {"quantize": _name, "activations": "int8"}}
 CHECKPOINT_FORMATS = {
     "bfloat16": WeightFormat(),
     "NVFP4": NVFP4,
@@ -45,7 +48,7 @@ def perplexity(experts: moe_cluster.Experts) -> str:
 
 
 def weight_formats() -> None:
-    loaded = {name: moe_cluster.load(GRANITE, quantize=quantize) for name, quantize in FORMATS.items()}
+    loaded = {name: moe_cluster.load(GRANITE, **options) for name, options in FORMATS.items()}
     xs, gauge = list(torch.randn(101, 1, 1024, generator=torch.Generator().manual_seed(0)).bfloat16()), Gauge()
 
     def forward(experts: moe_cluster.Experts, number: int) -> None:

@@ -1,6 +1,6 @@
 # These three are required, though cpuHosts can stand for tpu. docs/gke.md has the whole procedure.
 tpu: "" # CHIP:TOPOLOGY, as v6e:4x4, for v5e, v5p, v6e or v7x
-model: "" # a Hugging Face name, gs://BUCKET/FOLDER, which is mounted through GCS FUSE, or a folder in `volumes`
+model: "" # a Hugging Face name, gs://BUCKET/FOLDER, or a folder in `volumes`
 image: "" # built from the Dockerfile
 
 replicas: 1 # slices, each with a front-end pod of its own

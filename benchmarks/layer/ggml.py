@@ -32,7 +32,10 @@ class Ggml:
         self._layers = []
         for weights in map(plain_weights, blocks):
             arrays = [t.float().contiguous() for t in (weights["router"], *weights["w13"].chunk(2, 1), weights["w2"])]
-            sizes, addresses = np.int32([*weights["w2"].shape, top_k]), (c_void_p(t.data_ptr()) for t in arrays)
+            sizes, addresses = (
+                np.array([*weights["w2"].shape, top_k], np.int32),
+                (c_void_p(t.data_ptr()) for t in arrays),
+            )
             self._layers.append(c_void_p(_library().new_layer(type.encode(), repack, sizes.ctypes, *addresses)))
 
     def __bool__(self) -> bool:

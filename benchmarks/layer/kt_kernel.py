@@ -51,7 +51,7 @@ def main(folder: str, element: str, top_k: int) -> None:
             ids = np.argsort(-logits)[:, :top_k].copy()
             gates = np.exp(np.take_along_axis(logits, ids, 1))
             gates /= gates.sum(axis=1, keepdims=True)
-            count, y = np.int32([len(bits)]), np.zeros_like(bits)
+            count, y = np.array([len(bits)], np.int32), np.zeros_like(bits)
             addresses = [array.ctypes.data for array in (count, ids, gates, bits, y)]
             started = time.perf_counter()
             layers[layer].forward(addresses[0], top_k, *addresses[1:], False)

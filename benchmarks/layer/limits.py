@@ -27,7 +27,9 @@ class Limit(NamedTuple):
         return max(size / self.bytes_per_second, operations / (self.integer_ops if integers else self.flops))
 
     def __str__(self) -> str:
-        return "the machine reads {:.0f} GB/s, and does {:.0f} GFLOP/s or {:.0f} GOP/s in int8".format(*(r / 1e9 for r in self))
+        return "the machine reads {:.0f} GB/s, and does {:.0f} GFLOP/s or {:.0f} GOP/s in int8".format(
+            *(r / 1e9 for r in self)
+        )
 
 
 class Gauge:

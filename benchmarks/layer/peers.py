@@ -70,7 +70,8 @@ class Piped:
     """A peer in a process of its own, where it times itself."""
 
     def __init__(self, command: Sequence[object], *given: object) -> None:
-        self._process: Any = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        process: Any = subprocess.Popen(list(map(str, command)), stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process = process
         try:
             for one in given:
                 pickle.dump(one, self._process.stdin)
@@ -106,7 +107,9 @@ class KTransformers(Piped):
 
     def __init__(self, blocks: Sequence[Any], top_k: int, element: str) -> None:
         def arrays(matrix: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
-            coded = encode(matrix.float().numpy(), MXFP4 if element == "mxfp4" else WeightFormat("int4", 32, "bfloat16"))
+            coded = encode(
+                matrix.float().numpy(), MXFP4 if element == "mxfp4" else WeightFormat("int4", 32, "bfloat16")
+            )
             assert coded.scales is not None
             if element == "mxfp4":
                 return coded.values, coded.scales.astype(np.uint16) << 7

@@ -40,7 +40,11 @@ class Result(NamedTuple):
 
 WAYS = [
     Way(16, None),
-    *(Way(bits, name, rounded) for bits, name in ((8, "int8"), (4, "mxfp4"), (4, "int4")) for rounded in (None, "int8")),
+    *(
+        Way(bits, name, rounded)
+        for bits, name in ((8, "int8"), (4, "mxfp4"), (4, "int4"))
+        for rounded in (None, "int8")
+    ),
 ]
 GGML_TYPES = {"bf16": 16, "q8_0": 8, "mxfp4": 4, "q4_0": 4, "q4_K": 4}
 _ERRORS = {16: 0.03, 8: 0.04, 4: 0.25}  # of the median row, against bfloat16 weights
@@ -87,7 +91,13 @@ def contest(shape: str, counts: list[int], gauge: Gauge, results: Results) -> li
 
         rivals = {name: rival(layer) for name, (_, layer) in layers.items()}
         seconds = medians(rivals, 40, 9 if tokens < 128 else 5, each_round=lambda: limits.append(gauge.measure()))
-        print(shape, tokens, *(f"{name}: {1e3 * own:.3f} ms" for name, own in seconds.items()), sep="\n  ", file=sys.stderr)
+        print(
+            shape,
+            tokens,
+            *(f"{name}: {1e3 * own:.3f} ms" for name, own in seconds.items()),
+            sep="\n  ",
+            file=sys.stderr,
+        )
         limit = Limit(*map(statistics.median, zip(*limits[first:], strict=True)))
         used = statistics.median(len(shapes.chosen(blocks[n], x, info.routing.top_k).unique()) for n, x in cases)
         operations = 2 * 3 * info.hidden * info.width * info.routing.top_k * tokens

@@ -102,7 +102,8 @@ def variants() -> Iterator[Case]:
     yield Case("v6e", "2x4", "granite", granite, "fused_ep", 1024, spare_slots=1)  # an odd number of slots
     yield Case("v6e", "2x4", "granite", granite, "gmm_ep-all_to_all", 1024, spare_slots=1)
     whole = Formats.all(WeightFormat("int8"))
-    wide_int4 = Formats(*[WeightFormat("int4", 256, "float16", zero_point=True)] * 2, WeightFormat("int4"))
+    grouped = WeightFormat("int4", 256, "float16", zero_point=True)
+    wide_int4 = Formats(grouped, grouped, WeightFormat("int4"))
     for chip, path, formats in (
         ("v5e", "fused_ep", whole),
         ("v5p", "gmm_tp", whole),

@@ -16,12 +16,8 @@ app.kubernetes.io/instance: {{ quote .Release.Name }}
 app.kubernetes.io/component: front-end
 {{- end }}
 
-{{/* The bucket of a gs:// model, or nothing. */}}
+{{/* The bucket of a gs:// model, if extraArgs name a file under its mount. The model itself is read without one. */}}
 {{- define "moe.modelBucket" }}
-{{- if hasPrefix "gs://" .Values.model }}{{ trimPrefix "gs://" .Values.model | splitList "/" | first }}{{ end }}
-{{- end }}
-
-{{/* The model as the pods know it. */}}
-{{- define "moe.model" }}
-{{- if include "moe.modelBucket" . }}/buckets/{{ trimPrefix "gs://" .Values.model }}{{ else }}{{ .Values.model }}{{ end }}
+{{- $bucket := trimPrefix "gs://" .Values.model | splitList "/" | first }}
+{{- if and (hasPrefix "gs://" .Values.model) (toJson .Values.extraArgs | contains (print "/buckets/" $bucket)) }}{{ $bucket }}{{ end }}
 {{- end }}

@@ -46,6 +46,8 @@ command: [bash, -c]
 - {name: RAY_AUTH_SKIP_METRICS, value: "1"}
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
+- {name: RAY_COLOR_PREFIX, value: "0"}
+- {name: TPU_LOG_DIR, value: /tmp/tpu_logs}
 - {name: RAY_enable_worker_prestart, value: "0"}
 - {name: ENABLE_RUNTIME_UPTIME_TELEMETRY, value: "0"}
 {{- with .own.env }}
@@ -81,7 +83,6 @@ command: [bash, -c]
   csi:
     driver: gcsfuse.csi.storage.gke.io
     readOnly: true
-    {{- /* No file cache: a host reads only its own experts' ranges, and reads them once. */}}
     volumeAttributes: {bucketName: {{ quote . }}, mountOptions: "implicit-dirs,uid=1000,gid=1000"}
 {{- end }}
 {{- with .root.Values.cache.bucket }}
@@ -127,7 +128,7 @@ ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard
 
 {{/* Rows never pass through the object store. */}}
 {{- define "moe.rayStart" -}}
-ray start --block --node-ip-address="$POD_IP" --num-gpus=0 --object-store-memory=268435456 --metrics-export-port=8080 --dashboard-agent-listen-port=52365
+ray start --log-style=record --log-color=false --block --node-ip-address="$POD_IP" --num-gpus=0 --object-store-memory=268435456 --metrics-export-port=8080 --dashboard-agent-listen-port=52365
 {{- end }}
 
 {{/* Stated here because some of KubeRay's own need wget in the image, and the dashboard on the pod's address. */}}

@@ -55,7 +55,7 @@ spec:
             - front-end
             - moe-cluster
             - serve
-            - {{ include "moe.model" . | quote }}
+            - {{ quote .Values.model }}
             - --ray-address={{ include "moe.head" . }}:6379
             {{- if .Values.cpuHosts }}
             - --hosts={{ int .Values.cpuHosts }}

@@ -83,6 +83,9 @@ spec:
         {{- include "moe.env" $pod | nindent 8 }}
       ports:
         - {name: metrics, containerPort: 8080}
+        {{- if not .Values.cpuHosts }}
+        - {name: tpu-metrics, containerPort: 8431} # GKE collects libtpu's metrics only from a pod that declares this
+        {{- end }}
       {{- include "moe.rayProbes" . | nindent 6 }}
       resources: {{ toJson $own.resources }}
       volumeMounts:

@@ -10,7 +10,7 @@ from moe_cluster.checkpoint.family import Names
 from moe_cluster.checkpoint.matrices import Grid, StoredMatrix
 from moe_cluster.checkpoint.scheme import Quantisation, Scheme
 from moe_cluster.checkpoint.spellings import Claims, Wanted, find_matrix, values_name
-from moe_cluster.checkpoint.tensors import Tensors
+from moe_cluster.checkpoint.tensors import Tensor, Tensors
 from moe_cluster.spec import ExpertSpec, LayerSpec
 
 log = logging.getLogger(__name__)
@@ -40,6 +40,14 @@ class StoredExpert:
     down: StoredMatrix
     index: int = 0  # in a stack
     interleaved: bool = False
+
+    @property
+    def grids(self) -> list[Grid]:
+        return [grid for matrix in (self.gate, self.up, self.down) if matrix for grid in matrix.grids]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [grid.tensor for grid in self.grids]
 
 
 @dataclass(frozen=True)
@@ -120,6 +128,12 @@ class Finder:
                 remedy = "check the config's model_type and quantization_config, or export the model without it"
                 raise self.tensors.error(self.tensors[name], f"{cause}; {remedy}")
         return stored
+
+    def routed_names(self, layer: int, spec: LayerSpec) -> list[str]:
+        """The tensors of a layer's routed experts. A router's bias that lies among those is not one of them."""
+        search = _Search(self, block := self._block(layer), spec, Claims(self.tensors))
+        rests = (name[len(block) :] for name in self._members(layer) if name.startswith(block))
+        return [block + rest for rest in rests if search.is_routed(rest) and rest not in _SELECTION_BIASES]
 
     def _blocks_among(self, stems: Mapping[int, str]) -> dict[int, str]:
         starts = ("experts.", *(name.removesuffix("weight") for stack in self.names.stacks for name in stack[-1:]))

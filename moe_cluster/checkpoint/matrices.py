@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from moe_cluster.checkpoint.tensors import Tensor, Tensors
+from moe_cluster.checkpoint.tensors import Range, Tensor, Tensors
 from moe_cluster.formats import MXFP4, Matrix, WeightFormat, from_exponents, pack_nibbles, unpack_nibbles
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
@@ -28,6 +28,12 @@ class Grid:
     rows: int
     columns: int
     transposed: bool = False
+
+    def range(self, index: int) -> Range:
+        """Where one matrix of the stack lies."""
+        tensor, stack = self.tensor, max(1, math.prod(self.tensor.shape) // (self.rows * self.columns))
+        start = tensor.start + index % stack * (tensor.size // stack)
+        return Range(tensor.file, start, start + tensor.size // stack)
 
     def read(
         self, tensors: Tensors, index: int = 0, rows: slice = slice(None), columns: slice = slice(None)
@@ -97,6 +103,11 @@ class StoredMatrix:
     groups: Grid | None = None  # [1, inputs]: each input's scale block
     bias: Grid | None = None
     zero_bias: Grid | None = None  # GPTQ's writers store one for a layer that has none
+
+    @property
+    def grids(self) -> list[Grid]:
+        parts = (part.words if isinstance(part, Packed) else part for part in vars(self).values())
+        return [part for part in parts if isinstance(part, Grid)]
 
     def read(self, tensors: Tensors, index: int = 0, rows: slice | None = None, columns: slice | None = None) -> Matrix:
         """Of expert `index` in a stack. `columns` must start on a scale block, and be all of a reordered matrix."""

@@ -2,13 +2,15 @@
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
 
 from moe_cluster.checkpoint.stamps import Stamp
-from moe_cluster.checkpoint.tensors import Tensor, Tensors
+from moe_cluster.checkpoint.tensors import Range, Tensor, Tensors
 
 _ALL = slice(None)
 
@@ -54,6 +56,11 @@ class MergedTensors(Tensors):
         self._base, self._adapter, self._changes = base, adapter, changes
         self._stacked: dict[tuple[str, Stamp], np.ndarray] = {}
         self._reading = threading.Lock()
+
+    @contextmanager
+    def fetching(self, ranges: Iterable[Range]) -> Iterator[None]:
+        with self._base.fetching(ranges):
+            yield
 
     def read(self, tensor: Tensor, shape: tuple[int, int, int], part: tuple[int, slice, slice]) -> np.ndarray:
         stored = self._base.read(tensor, shape, part)

@@ -64,6 +64,11 @@ class Model:
     def bytes_read(self) -> int:
         return self.finder.tensors.bytes_read if self.finder else 0
 
+    @property
+    def is_remote(self) -> bool:
+        """Whether any of its weights come over a network."""
+        return self.finder is not None and any(map(self.finder.tensors.is_remote, self.finder.files(self.specs)))
+
     def reader(self, layer: int) -> LayerReader:
         """It raises `CheckpointError` if a file is no longer what was opened."""
         return self.source.reader(layer) if self.source else DummyReader(self.specs[layer], layer)

@@ -73,10 +73,10 @@ def _mxfp4(blocks: np.ndarray, format: WeightFormat) -> Rounded:
 
 
 def _nvfp4(blocks: np.ndarray, format: WeightFormat) -> Rounded:
-    """A block's peak becomes 6, and the factor makes a row's largest scale 448."""
+    """A block's peak becomes 6, and the factor is the least power of two that keeps a row's scales within 448."""
     peak = np.abs(blocks).max(axis=-1)
     of_row = peak.max(axis=1, keepdims=True)
-    factors = np.where(of_row > 0, of_row / np.float32(6 * 448), np.float32(1))
+    factors = np.ldexp(np.float32(1), np.frexp(np.maximum(of_row / np.float32(6 * 448), np.float32(2**-100)))[1])
     scales, divisors = _scales(np.minimum(peak / (6 * factors), 448), format)
     return _e2m1(blocks / (divisors * factors[..., None])), {"scales": scales, "factors": factors}
 

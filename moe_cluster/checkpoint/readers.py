@@ -43,6 +43,11 @@ class CheckpointReader:
         return self._read(self.stored.shared, self.spec.shared, width)
 
     def _read(self, stored: StoredExpert, spec: ExpertSpec, width: slice) -> Expert:
+        whole = width.stop - width.start == spec.width
+        with self.tensors.fetching(grid.range(stored.index) for grid in (stored.grids if whole else ())):
+            return self._read_matrices(stored, spec, width)
+
+    def _read_matrices(self, stored: StoredExpert, spec: ExpertSpec, width: slice) -> Expert:
         formats, whole, kept = spec.formats, slice(0, spec.width), stored.down.format
         # A stored block can only be decoded from its start, and some new scales must see the whole row.
         whole_rows = kept.reordered or (kept != formats.down and (kept.quantised or needs_whole_rows(formats.down)))

@@ -8,16 +8,20 @@ import logging
 import math
 import mmap
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
 from moe_cluster.checkpoint.config import LFS_POINTER, read_json
+from moe_cluster.checkpoint.files import unreadable
 from moe_cluster.checkpoint.stamps import Stamp
-from moe_cluster.checkpoint.store import Store, unreadable
+from moe_cluster.checkpoint.store import Store
 from moe_cluster.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -33,7 +37,7 @@ DTYPES: dict[str, type] = {
     "I32": np.int32,
     "I64": np.int64,
 }
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 _LARGEST_HEADER = 100_000_000  # the format's own limit
 _counting = threading.Lock()
 
@@ -45,30 +49,51 @@ class Tensor:
     dtype: str
     shape: tuple[int, ...]
     start: int
+    size: int  # in bytes
+
+
+class Range(NamedTuple):
+    file: str
+    start: int
+    stop: int
+
+
+# What this thread has fetched ahead, and from whose files.
+_fetched: ContextVar[tuple[tuple["Tensors", Range, bytes], ...]] = ContextVar("fetched", default=())
+
+
+def merge_neighbours(ranges: Iterable[Range]) -> list[Range]:
+    merged: list[Range] = []
+    for one in sorted(ranges):
+        if merged and merged[-1].file == one.file and one.start <= merged[-1].stop:
+            merged[-1] = merged[-1]._replace(stop=max(one.stop, merged[-1].stop))
+        elif one.start < one.stop:
+            merged.append(one)
+    return merged
 
 
 class Tensors:
     """A checkpoint's tensors by name. A file's header is read when one of its tensors is first wanted."""
 
-    def __init__(self, store: Store, single: str = _SINGLE) -> None:
+    def __init__(self, store: Store, single: str = SINGLE) -> None:
         self.store = store
         self.bytes_read = 0  # of tensors, by this process
         self.stamps: dict[str, Stamp] = {}  # by file, from before its header was read
         self._headers: dict[str, dict[str, Tensor]] = {}
         # A cached index is answer enough: asking the hub about a single file would need the network.
-        only_index_cached = store.local_path(_INDEX) and not store.local_path(single)
+        only_index_cached = store.local_path(INDEX) and not store.local_path(single)
         if not only_index_cached and store.size(single) is not None:
             self._listing = single
             self.files = dict.fromkeys(self._header(single), single)
-            if single == _SINGLE and (index_path := store.local_path(_INDEX)) and index_path.exists():
-                log.warning("%s is read, as transformers does, and %s is not", store.where(_SINGLE), _INDEX)
+            if single == SINGLE and (index_path := store.local_path(INDEX)) and index_path.exists():
+                log.warning("%s is read, as transformers does, and %s is not", store.where(SINGLE), INDEX)
             return
-        self._listing, index = _INDEX, read_json(store, _INDEX)
+        self._listing, index = INDEX, read_json(store, INDEX)
         if index is None:
             remedy = "only safetensors weights are read, so download or convert them (or try --load-format dummy)"
-            raise CheckpointError(f"{store.where(_SINGLE)}: no such file, nor {_INDEX}; {remedy}")
+            raise CheckpointError(f"{store.where(SINGLE)}: no such file, nor {INDEX}; {remedy}")
         if not isinstance(index.get("weight_map"), dict):
-            raise CheckpointError(f"{store.where(_INDEX)}: it has no weight_map; download it again")
+            raise CheckpointError(f"{store.where(INDEX)}: it has no weight_map; download it again")
         self.files = {name: str(file) for name, file in index["weight_map"].items()}
 
     def __getstate__(self) -> dict[str, object]:
@@ -98,6 +123,19 @@ class Tensors:
         with ThreadPoolExecutor(8) as pool:
             list(pool.map(self._header, files))
 
+    def is_remote(self, file: str) -> bool:
+        return self.store.local_path(file) is None
+
+    @contextmanager
+    def fetching(self, ranges: Iterable[Range]) -> Iterator[None]:
+        """Fetches these from a remote store, neighbours in one request. This thread's reads then use them."""
+        merged = (one for one in merge_neighbours(ranges) if self.is_remote(one.file))
+        before = _fetched.set(tuple((self, one, self.store.read(*one)) for one in merged))
+        try:
+            yield
+        finally:
+            _fetched.reset(before)
+
     def read(self, tensor: Tensor, shape: tuple[int, int, int], part: tuple[int, slice, slice]) -> np.ndarray:
         """`tensor.reshape(shape)[part]`."""
         dtype, (_, height, width) = np.dtype(DTYPES[tensor.dtype]), shape
@@ -107,7 +145,7 @@ class Tensors:
         size, strides = (len(rows), len(columns)), (width * dtype.itemsize, dtype.itemsize)
         path = self.store.local_path(tensor.file) if len(rows) > 1 and len(columns) < width else None
         if path is None:  # a remote store would charge a request for each row, so the gaps come too
-            array, count = np.ndarray(size, dtype, self.store.read(tensor.file, start, start + span), 0, strides), span
+            array, count = np.ndarray(size, dtype, self._bytes(tensor.file, start, start + span), 0, strides), span
         else:
             skip = start % mmap.ALLOCATIONGRANULARITY
             try:
@@ -123,6 +161,12 @@ class Tensors:
 
     def has_same_header(self, file: str) -> bool:
         return _read_header(self.store, file) == self._headers[file]
+
+    def _bytes(self, file: str, start: int, stop: int) -> bytes | memoryview:
+        for owner, held, data in _fetched.get():
+            if owner is self and held.file == file and held.start <= start and stop <= held.stop:
+                return memoryview(data)[start - held.start : stop - held.start]
+        return self.store.read(file, start, stop)
 
     def _header(self, file: str) -> dict[str, Tensor]:
         if file not in self._headers:
@@ -153,7 +197,9 @@ def _read_header(store: Store, file: str) -> dict[str, Tensor]:
             if name == "__metadata__":
                 continue
             first, last = entry["data_offsets"]
-            tensor = tensors[name] = Tensor(name, file, entry["dtype"], tuple(entry["shape"]), data_start + first)
+            tensor = tensors[name] = Tensor(
+                name, file, entry["dtype"], tuple(entry["shape"]), data_start + first, last - first
+            )
             end = max(end, data_start + last)
             if (
                 tensor.dtype in DTYPES

@@ -5,19 +5,21 @@ import os
 import sys
 from importlib.metadata import version
 
-from moe_cluster.cli import bench, generate, plan, profile, rebalance, serve, status, update
+from moe_cluster.cli import bench, chat_server, export, generate, plan, profile, rebalance, serve, status, update
 from moe_cluster.errors import Error
 from moe_cluster.monitoring.logs import start_logging
 
 COMMANDS = {
     "serve": serve,
     "generate": generate,
+    "chat-server": chat_server,
     "status": status,
     "rebalance": rebalance,
     "update": update,
     "bench": bench,
     "profile": profile,
     "plan": plan,
+    "export": export,
 }
 
 

@@ -5,6 +5,7 @@ import sys
 
 from moe_cluster.cli.flags import add_settings
 from moe_cluster.errors import needs_extra
+from moe_cluster.monitoring.logs import start_logging
 from moe_cluster.service.config import FLAGS, ServiceConfig
 from moe_cluster.service.config_file import make_config
 
@@ -21,6 +22,7 @@ def config_from(options: argparse.Namespace) -> ServiceConfig:
 
 def run(options: argparse.Namespace) -> None:
     config, out = config_from(options), sys.stdout
+    start_logging(config.log_level)
     with needs_extra("server"):
         from moe_cluster.service import checks, launch
 

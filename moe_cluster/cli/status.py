@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import time
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from moe_cluster.cli.figures import host_memory, host_step_time, latency_lines, 
 from moe_cluster.cli.flags import seconds
 from moe_cluster.cli.watch import watch
 from moe_cluster.client import Client
+from moe_cluster.monitoring.slowness import describe
 from moe_cluster.wire.moe_pb2_dicts import ReplicaDict, StatusReplyDict, TrafficDict
 
 
@@ -39,6 +41,10 @@ def render(status: StatusReplyDict) -> list[str]:
         lines.append(f"Ray dashboard: {status['dashboard']}")
     lines += [
         *_traffic(status["traffic"]),
+        *(
+            f"slow at {time.strftime('%X', time.localtime(one['ended_at']))}, {describe(one)}"
+            for one in status["slowest"]
+        ),
         "",
         "layer         pairs  busiest expert  busiest device  (over the mean)  weights",
     ]

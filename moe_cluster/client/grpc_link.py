@@ -7,7 +7,9 @@ an interrupt can leave its locks held; neither must outlast a caller's deadline.
 import asyncio
 import itertools
 import queue
+import re
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -25,6 +27,10 @@ from moe_cluster.wire.messages import read_message, write_message
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["MoeCluster"]
+# After failed look-ups, gRPC waits up to two minutes before the next, and has no setting for that. So a channel that
+# has no connection and no call is replaced.
+_NO_CONNECTION = re.compile("resolving|resolution|failed to connect|backends failing|empty address list")
+_RENEW_SECONDS = 2.0
 
 
 class GrpcChannel:
@@ -34,6 +40,8 @@ class GrpcChannel:
         self.address, self.metadata, self._dialing = address, dialing.metadata, dialing
         self.stream: GrpcStream | None = None
         self._channel: Any = None
+        self._opened_at, self._unreachable = 0.0, False
+        self._threads: set[threading.Thread] = set()  # Each call has one, which ends with it.
         self._lock, self._closed = threading.Lock(), False
 
     async def call(self, method: str, request: Any, timeout: float, on_message: Callable[[Any], object] = id) -> Any:
@@ -81,7 +89,14 @@ class GrpcChannel:
         with self._lock:
             if self._closed:
                 raise CancelledError(CLOSED)
+            others = {thread for thread in self._threads if thread.is_alive()}
+            self._threads = others | {threading.current_thread()}
+            if self._unreachable and not others and time.monotonic() - self._opened_at > _RENEW_SECONDS:
+                self._channel.close()
+                self._channel = None
+            self._unreachable = False
             if self._channel is None:
+                self._opened_at = time.monotonic()
                 options = _options(self.address, self._dialing.server_name)
                 if pems := self._dialing.pems:
                     credentials = grpc.ssl_channel_credentials(pems[0], pems[2], pems[1])
@@ -97,6 +112,7 @@ class GrpcChannel:
         if not isinstance(error, grpc.RpcError):
             return UnavailableError(f"{self.address}: {error!r}")
         code, details = error.code().name, error.details() or ""
+        self._unreachable = code == "UNAVAILABLE" and is_dns_name(self.address) and bool(_NO_CONNECTION.search(details))
         if code in ("UNAVAILABLE", "CANCELLED"):  # A server that is stopping cancels calls that it has not begun.
             return UnavailableError(f"{self.address}: {details}")
         return error_for(code, details)

@@ -17,6 +17,7 @@ from transformers.utils.hub import cached_file
 from moe_cluster.calls import Description, Experts, router_fingerprint
 from moe_cluster.errors import CheckpointError, ConfigError, one_line, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
+from moe_cluster.integrations.download import without_experts
 from moe_cluster.integrations.lora import AdapterLoader, refuse_routed_tensors
 from moe_cluster.integrations.same_weights import require_same_experts
 
@@ -96,7 +97,9 @@ def from_pretrained(
     with _reading(name):
         config = options.pop("config", None) or _read_config(name, hub)
         stock, config = _model_class(config, name)
-        _leave_experts_unquantised(config, name, hub)
+        unusual = options.get("variant") or options.get("gguf_file") or options.get("use_safetensors") is False
+        files = name if unusual else without_experts(name, **hub) or name
+        _leave_experts_unquantised(config, files, hub)
 
     def build_without_experts(model: Any, *arguments: Any, **keywords: Any) -> None:
         stock.__init__(model, *arguments, **keywords)  # on the meta device: nothing is allocated yet
@@ -115,16 +118,16 @@ def from_pretrained(
         stock.__name__, (stock,), {"__init__": build_without_experts, "__module__": stock.__module__}
     )
     with _reading(name):
-        loaded = weightless.from_pretrained(name, config=config, **options)
+        loaded = weightless.from_pretrained(files, config=config, **options)
     model = loaded[0] if isinstance(loaded, tuple) else loaded
-    model.__class__ = stock
+    model.__class__, model.name_or_path, model.config.name_or_path = stock, name, name
     for _, block in moe_blocks(model).values():
         del block.experts.gate_up_proj, block.experts.down_proj
     if adapter is not None:
         with _reading(os.fspath(adapter)):
             model.load_adapter(os.fspath(adapter))
     _require_same_routers(model, model.load_adapter.unadapted(served))
-    require_same_experts(served, moe_blocks(model), name, **hub)
+    require_same_experts(served, moe_blocks(model), name, files, **hub)
     return loaded
 
 

@@ -1,8 +1,9 @@
 """A layer's weights on a mesh. Each host reads, pads and packs only what its own devices hold."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -19,7 +20,9 @@ from moe_cluster.planning.slots import EMPTY, check_placement, slot_of_expert
 from moe_cluster.spec import ExpertSpec
 from moe_cluster.weights import Expert, LayerReader, RouterWeights, router_arrays
 
-_READERS = 8
+_READERS = range(8, 33)  # that read a layer's experts at once
+_READING_BYTES = 8  # that a weight can take while it is read and quantised
+_LEAST_READING_BYTES = 64 << 20
 _ALIGNMENT = 64  # from here on, XLA's CPU backend adopts a host buffer instead of copying it
 
 
@@ -101,7 +104,7 @@ def _replicate(shape: jax.ShapeDtypeStruct, array: np.ndarray) -> jax.Array:
 
 
 class _Stack:
-    """Builds this host's part of a stack of experts, one device's at a time."""
+    """Builds this host's part of a stack of experts."""
 
     def __init__(
         self,
@@ -121,6 +124,12 @@ class _Stack:
             self._holders[range(first.shape[0])[index[0]], index[1].start or 0].append(device)
         # Packed experts that are on our devices already: (expert, shard) to that device's arrays, and its row in them.
         self._held: dict[tuple[int, int], tuple[list[jax.Array], int]] = {}
+        # Likewise those that are being read, for the slots that hold copies of them.
+        self._coming: dict[tuple[int, int], tuple[Future[None], list[np.ndarray]]] = {}
+        # As many readers as fit in half a layer's bytes, since two layers may be loading.
+        layer = sum(math.prod(shape.shape) * shape.dtype.itemsize for shape in self._shapes)
+        fitting = max(layer // 2, _LEAST_READING_BYTES) // (_READING_BYTES * 3 * hidden * self._width)
+        self._readers = min(max(fitting, _READERS[0]), _READERS[-1])
 
     def place(self, placement: np.ndarray, old: Placed | None = None) -> ExpertWeights[jax.Array]:
         before: dict[jax.Device, list[jax.Array]] = defaultdict(list)
@@ -130,15 +139,23 @@ class _Stack:
                     before[piece.device].append(piece.data)
             for (slots, shard), devices in self._holders.items():
                 self._remember(old.placement[slots], shard, before[devices[0]])
-        pieces = []
-        with ThreadPoolExecutor(_READERS) as pool:
-            for (slots, shard), devices in self._holders.items():
-                if old and np.array_equal(old.placement[slots], placement[slots]):
+        changed = [
+            key for key in self._holders if not (old and np.array_equal(old.placement[key[0]], placement[key[0]]))
+        ]
+        pieces, pool = [], ThreadPoolExecutor(self._readers)
+        try:
+            # Every device's reads are queued at once, so that a slow store's link stays full between two devices.
+            staged = {(slots, shard): self._stage(placement[slots], shard, pool) for slots, shard in changed}
+            for key, devices in self._holders.items():
+                if key not in staged:
                     pieces += [before[device] for device in devices]
                     continue
-                host = self._assemble(placement[slots], shard, pool)
+                host, reads = staged.pop(key)
+                for read in reads:
+                    read.result()
                 pieces += [jax.block_until_ready(jax.device_put(host, device)) for device in devices]
-                self._remember(placement[slots], shard, pieces[-1])
+        finally:
+            pool.shutdown(cancel_futures=True)
         arrays = [
             jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, list(parts))
             for shape, parts in zip(self._shapes, zip(*pieces, strict=True), strict=True)
@@ -149,21 +166,24 @@ class _Stack:
         for row, expert in enumerate(experts.tolist()):
             self._held.setdefault((expert, shard), (arrays, row))
 
-    def _assemble(self, experts: np.ndarray, shard: int, pool: ThreadPoolExecutor) -> list[np.ndarray]:
+    def _stage(
+        self, experts: np.ndarray, shard: int, pool: ThreadPoolExecutor
+    ) -> tuple[list[np.ndarray], list[Future[None]]]:
+        """One device's arrays on the host, and the reads that are filling them."""
         host = [_aligned_zeros((len(experts), 1, *shape.shape[2:]), shape.dtype) for shape in self._shapes]
         reads = []
         for row, expert in enumerate(experts.tolist()):
-            if expert == EMPTY:
-                continue
-            if (expert, shard) in self._held:
-                arrays, source = self._held[expert, shard]
-                for target, array in zip(host, arrays, strict=True):
-                    target[row] = np.asarray(array)[source]  # indexing on the device would compile
-            else:
-                reads.append(pool.submit(self._fill, expert, shard, [array[row] for array in host]))
-        for job in reads:
-            job.result()
-        return host
+            key, targets = (expert, shard), [array[row] for array in host]
+            if key in self._held:
+                arrays, source = self._held[key]
+                for target, array in zip(targets, arrays, strict=True):
+                    target[:] = np.asarray(array)[source]  # indexing on the device would compile
+            elif key in self._coming:
+                reads.append(pool.submit(_copy_once_read, *self._coming[key], targets))
+            elif expert != EMPTY:
+                reads.append(pool.submit(self._fill, expert, shard, targets))
+                self._coming[key] = reads[-1], targets
+        return host, reads
 
     def _fill(self, index: int, shard: int, targets: list[np.ndarray]) -> None:
         start, stop = shard * self._width, min((shard + 1) * self._width, self._spec.width)
@@ -176,6 +196,12 @@ class _Stack:
         packed = self._plan.kernel.pack(expert.padded(self._hidden, self._width))
         for target, leaf in zip(targets, jax.tree.leaves(packed), strict=True):
             target[0] = leaf
+
+
+def _copy_once_read(read: Future[None], sources: list[np.ndarray], targets: list[np.ndarray]) -> None:
+    read.result()
+    for source, target in zip(sources, targets, strict=True):
+        target[:] = source
 
 
 def _check_expert(expert: Expert, spec: ExpertSpec, hidden: int, width: int) -> None:

@@ -33,10 +33,14 @@ class Profiler:
             raise InvalidArgumentError(f"max_seconds: expected 0 to {_MOST_SECONDS}, got {request.max_seconds}")
         if self._capture and not self._capture.done():
             raise ResourceExhaustedError("a profile is being taken; a host can take only one at a time")
-        self._capture = asyncio.create_task(self._run(request.steps, request.max_seconds or _USUAL_SECONDS))
-        return await asyncio.shield(self._capture)  # the hosts must stop tracing even if the caller has gone
+        seconds, over = request.max_seconds or _USUAL_SECONDS, asyncio.Event()
+        self._capture = asyncio.create_task(self._run(request.steps, seconds, over))
+        try:
+            return await asyncio.shield(self._capture)
+        finally:  # If the caller has gone, the capture goes on only to stop the hosts' traces.
+            over.set()
 
-    async def _run(self, steps: int, seconds: float) -> pb.ProfileReply:
+    async def _run(self, steps: int, seconds: float, over: asyncio.Event) -> pb.ProfileReply:
         ready = {number: replica for number, replica in enumerate(self._replicas) if replica.ready}
         if not ready:
             raise UnavailableError("no replica is ready")
@@ -46,7 +50,7 @@ class Profiler:
             first = await self._count_steps()
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
-                    while await self._count_steps() < first + steps:
+                    while not over.is_set() and await self._count_steps() < first + steps:
                         await asyncio.sleep(0.005)
             reply.steps = max(reply.steps, await self._count_steps() - first)
 

@@ -34,6 +34,7 @@ class Layout:
     deployment: Deployment
     weight_bytes: int  # of all layers, on the fullest device
     buckets: list[sizing.Bucket]
+    largest_layer: int  # A move of experts, or an update, builds a layer beside the old one.
 
     @property
     def hbm_bytes(self) -> int:
@@ -42,7 +43,8 @@ class Layout:
 
     @property
     def fits(self) -> bool:
-        return self.weight_bytes + max(b["buffer_bytes"] for b in self.buckets) <= sizing.USABLE_HBM * self.hbm_bytes
+        spare = self.largest_layer + max(bucket["buffer_bytes"] for bucket in self.buckets)
+        return self.weight_bytes + spare <= sizing.USABLE_HBM * self.hbm_bytes
 
 
 class PlanReport(TypedDict):
@@ -89,11 +91,10 @@ class PlanReport(TypedDict):
 def lay_out(question: Question, slice: Slice, mesh: MeshShape) -> Layout:
     deployment = Deployment(question.specs[0], slice, sizing.check_mesh(mesh, slice), question.activations)
     paths = candidate_paths(question.backend, question.exchange, mesh, on_tpu=True)
-    weights = sum(
-        layers * weight_bytes(spec, paths[0].backend, mesh, LANES, question.spare_slots)
-        for spec, layers in Counter(question.specs).items()
-    )
-    return Layout(deployment, weights, sizing.buckets(deployment, paths, question.tokens))
+    counts = Counter(question.specs)
+    sizes = {spec: weight_bytes(spec, paths[0].backend, mesh, LANES, question.spare_slots) for spec in counts}
+    weights = sum(layers * sizes[spec] for spec, layers in counts.items())
+    return Layout(deployment, weights, sizing.buckets(deployment, paths, question.tokens), max(sizes.values()))
 
 
 def best_layout(question: Question, slice: Slice) -> Layout | None:

@@ -40,7 +40,18 @@ CHIPS = {
         Chip("v5e", 197e12, 16 << 30, 819e9, 400e9, dimensions=2, most_chips=256),
         Chip("v5p", 459e12, 95 << 30, 2765e9, 1200e9, dimensions=3, most_chips=6144),
         Chip("v6e", 918e12, 32 << 30, 1638e9, 800e9, dimensions=2, most_chips=256, mxu_width=256),
-        Chip("v7x", 2307e12, 192 << 30, 7380e9, 1200e9, dimensions=3, most_chips=9216, devices=2, mxu_width=256, fast_type="fp8"),
+        Chip(
+            "v7x",
+            2307e12,
+            192 << 30,
+            7380e9,
+            1200e9,
+            dimensions=3,
+            most_chips=9216,
+            devices=2,
+            mxu_width=256,
+            fast_type="fp8",
+        ),
     )
 }
 

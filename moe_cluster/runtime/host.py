@@ -1,6 +1,7 @@
 """One host's runtime. It holds the parts together, and picks the runner for each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -8,6 +9,8 @@ import numpy as np
 from moe_cluster.checkpoint import Model
 from moe_cluster.layer.weights import Placed, move_experts, shard_weights
 from moe_cluster.planning.cost import Path
+from moe_cluster.planning.sizing import buffer_bytes
+from moe_cluster.runtime.memory import require_room
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.paths import rank_paths, unchecked_path
 from moe_cluster.runtime.programs import Programs
@@ -34,38 +37,55 @@ class Runtime:
         # By layer. The quickest runner comes first, and the last one is XLA's, which takes any rows.
         self.runners: dict[int, list[Runner]] = {}
         self.torch_runners: dict[int, Runner] = {}
-        self._swaps = Swaps(self.weights)
+        self._swaps = Swaps(self.weights, options.move_seconds)
 
     def rank_paths(self, bucket: int) -> dict[Path, float]:
         return rank_paths(self.sharding.plan, self.options.choices, bucket)
 
+    def require_room(self, moves: bool) -> None:
+        """For the weights and the largest step; and with `moves`, for one more layer, which a move builds."""
+        sharding, bucket = self.sharding, self.sharding.buckets[-1]
+        specs = {plan.spec for plan in sharding.plans.values()}
+        buffers = max(buffer_bytes(spec, self.paths[bucket], sharding.shape, bucket) for spec in specs)
+        spare = buffers + moves * max(self.weights.layer_bytes.values())
+        devices = list(sharding.tokens.addressable_devices)
+        require_room(self.weights.bytes_per_device, spare, devices, self.options.hosts_on_machine)
+
     def settle_kernel(self) -> None:
         """Comes before the first `load`. It may replace the plans' kernel, if that was left to `auto`."""
-        if self.options.choices.kernel == "auto":
+        if self.options.choices.kernel == "auto" and not self.options.choices.activations:  # xla cannot round them
             settle_kernel(self.sharding, self.programs, self.paths)
 
     def load(self, layer: int, reader: LayerReader, placement: np.ndarray | None = None) -> None:
         self.weights.load(layer, reader, placement)
         self._make_runners(layer)
 
+    def load_all(self, reader: Callable[[int], LayerReader], placements: Mapping[int, np.ndarray]) -> Iterator[None]:
+        """Yields after each layer. From a remote store, the next layer's reads fill the link as the last one's end."""
+        pool = ThreadPoolExecutor(2 if self.model.is_remote else 1)
+        try:
+            yield from pool.map(lambda layer: self.load(layer, reader(layer), placements.get(layer)), self.model.specs)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
     def unload(self) -> None:
         for held in (self.torch_runners, self.runners, self.weights.layers):
             held.clear()
 
-    def prepare(self, layer: int, placement: np.ndarray, version: int, reader: LayerReader | None = None) -> None:
+    def prepare(self, layer: int, placement: np.ndarray, version: int, model: Model | None = None) -> None:
         """Builds a layer under another placement, while steps run. The first step to name `version` swaps it in.
 
-        `reader` must give the weights that the layer has now. The default is the model that this runtime began with.
+        `model` must have the weights that the layer has now. The default is the one that this runtime began with.
         """
-        source, plan = reader or self.model.reader(layer), self.sharding.plans[layer]
-        self._swaps.prepare(layer, version, lambda old: move_experts(old, placement, source, plan))
+        source, plan = model or self.model, self.sharding.plans[layer]
+        self._swaps.prepare(layer, version, lambda old: move_experts(old, placement, source.reader(layer), plan))
 
-    def prepare_weights(self, layer: int, reader: LayerReader, version: int) -> None:
+    def prepare_weights(self, layer: int, model: Model, version: int) -> None:
         """The same with other weights, under the placement that the layer has."""
         plan = self.sharding.plans[layer]
 
         def build(old: Placed) -> Placed:
-            return Placed(jax.block_until_ready(shard_weights(reader, plan, old.placement)), old.placement)
+            return Placed(jax.block_until_ready(shard_weights(model.reader(layer), plan, old.placement)), old.placement)
 
         self._swaps.prepare(layer, version, build)
 

@@ -26,11 +26,10 @@ class LocalExperts:
     def __init__(self, model: Model, options: RuntimeOptions) -> None:
         devices = jax.local_devices()
         self.runtime = runtime = Runtime(model, options, devices[: options.mesh.devices] if options.mesh else devices)
-        runtime.weights.require_room(options.hosts_on_machine)
+        runtime.require_room(moves=False)
         runtime.settle_kernel()
         model.download()
-        for layer in tqdm(model.specs, desc="loading layers", leave=False, disable=None):
-            runtime.load(layer, model.reader(layer))
+        list(tqdm(runtime.load_all(model.reader, {}), "loading layers", len(model.specs), leave=False, disable=None))
         self._buckets = runtime.sharding.buckets
         self._description = Description(model.name, model.model_type, model.layer_infos(), self._buckets)
         self._running = threading.Lock()  # All devices must see the steps in one order.

@@ -13,13 +13,14 @@ from moe_cluster.errors import ConfigError
 _REMEDY = "serve fewer --layers, --quantize it, or use more or larger hosts (`moe-cluster plan` finds a slice)"
 
 
-def require_room(bytes_per_device: int, devices: Sequence[Any], hosts_on_machine: int) -> None:
-    """`devices` are this host's JAX devices."""
+def require_room(bytes_per_device: int, spare: int, devices: Sequence[Any], hosts_on_machine: int) -> None:
+    """`devices` are this host's JAX devices. An accelerator must have `spare` bytes left beside the weights."""
     stats = devices[0].memory_stats() or {}
     if "bytes_limit" not in stats:
         require_host_memory(bytes_per_device * len(devices) * hosts_on_machine)
-    elif bytes_per_device > (free := stats["bytes_limit"] - stats.get("bytes_in_use", 0)):
-        raise _too_large(bytes_per_device, free, f"each {devices[0].device_kind}")
+    elif bytes_per_device + spare > (free := stats["bytes_limit"] - stats.get("bytes_in_use", 0)):
+        beside = f", and {spare / 2**30:,.1f} GiB for a step's buffers and a moving layer,"
+        raise _too_large(bytes_per_device, free, f"each {devices[0].device_kind}", beside)
 
 
 def require_host_memory(needed: int) -> None:
@@ -41,6 +42,6 @@ def memory_in_use(devices: Sequence[Any]) -> tuple[int, int]:
     return max((found["bytes_in_use"], found.get("bytes_limit", 0)) for found in stats)
 
 
-def _too_large(needed: int, free: int, where: str) -> ConfigError:
-    sizes = f"its experts need {needed / 2**30:,.1f} GiB on {where}, which has {free / 2**30:,.1f} GiB free"
+def _too_large(needed: int, free: int, where: str, beside: str = "") -> ConfigError:
+    sizes = f"its experts need {needed / 2**30:,.1f} GiB{beside} on {where}, which has {free / 2**30:,.1f} GiB free"
     return ConfigError(f"the model does not fit: {sizes}; {_REMEDY}")

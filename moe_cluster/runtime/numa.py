@@ -20,7 +20,7 @@ _NODES = Path("/sys/devices/system/node")
 class Seat(NamedTuple):
     """A host's place among those on its machine."""
 
-    index: int = 0
+    number: int = 0
     hosts: int = 1
 
 
@@ -37,8 +37,8 @@ def read_nodes(folder: Path, allowed: set[int]) -> list[frozenset[int]]:
 
 def share_of(seat: Seat, nodes: Sequence[frozenset[int]]) -> CoreShare:
     """Hosts take nodes in turn. With fewer hosts than nodes, each takes several, so that no core is left idle."""
-    own = nodes[seat.index % len(nodes) :: seat.hosts]
-    cpus, neighbours = frozenset().union(*own), len(range(seat.index % len(nodes), seat.hosts, len(nodes)))
+    own = nodes[seat.number % len(nodes) :: seat.hosts]
+    cpus, neighbours = frozenset().union(*own), len(range(seat.number % len(nodes), seat.hosts, len(nodes)))
     return CoreShare(cpus, max(1, len(cpus) // neighbours))
 
 
@@ -47,7 +47,7 @@ def settle(seat: Seat, folder: Path = _NODES) -> int:
     nodes = read_nodes(folder, os.sched_getaffinity(0)) if folder.exists() else []
     if len(nodes) < 2:
         return max(1, usable_cores() // seat.hosts)
-    if seat.hosts < len(nodes) and not seat.index:
+    if seat.hosts < len(nodes) and not seat.number:
         log.warning("this machine has %d NUMA nodes: with as many hosts, each would read only its own", len(nodes))
     share = share_of(seat, nodes)
     for thread in os.listdir("/proc/self/task"):

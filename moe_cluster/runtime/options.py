@@ -12,6 +12,7 @@ class RuntimeOptions:
     max_batch_tokens: int = 2048
     hosts_on_machine: int = 1  # these share the machine's memory and cores
     spare_slots: int = 0  # on each device, for copies of hot experts
+    move_seconds: float | None = None  # that a host may take to build a layer beside the one that it serves
 
     def __post_init__(self) -> None:
         require_positive(max_batch_tokens=self.max_batch_tokens)

@@ -7,7 +7,6 @@ import numpy as np
 
 from moe_cluster.layer import Plan, abstract_weights, shard_weights
 from moe_cluster.layer.weights import Placed
-from moe_cluster.runtime.memory import require_room
 from moe_cluster.runtime.sharding import Sharding
 from moe_cluster.weights import LayerReader
 
@@ -18,14 +17,16 @@ class ResidentWeights:
         self._sharding = sharding
 
     @property
-    def bytes_per_device(self) -> int:
-        """What each device holds once every layer is loaded."""
+    def layer_bytes(self) -> dict[int, int]:
+        """On each device, by layer."""
         sharding = self._sharding
         sizes = {layer: _layer_bytes(sharding.plans[layer]) for layer in sharding.distinct_layers}
-        return sum(sizes[leader] for leader in sharding.leader.values())
+        return {layer: sizes[leader] for layer, leader in sharding.leader.items()}
 
-    def require_room(self, hosts_on_machine: int) -> None:
-        require_room(self.bytes_per_device, list(self._sharding.tokens.addressable_devices), hosts_on_machine)
+    @property
+    def bytes_per_device(self) -> int:
+        """What each device holds once every layer is loaded."""
+        return sum(self.layer_bytes.values())
 
     def load(self, layer: int, reader: LayerReader, placement: np.ndarray | None) -> None:
         plan = self._sharding.plans[layer]

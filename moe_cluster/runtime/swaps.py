@@ -2,24 +2,47 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future
 
-from moe_cluster.errors import InternalError
+from moe_cluster.errors import ClusterError, InternalError
 from moe_cluster.layer.weights import Placed
 from moe_cluster.runtime.resident import ResidentWeights
 
 
 class Swaps:
-    def __init__(self, weights: ResidentWeights) -> None:
+    def __init__(self, weights: ResidentWeights, seconds: float | None) -> None:
         self.version = 0  # of the resident layers; each swap raises it
-        self._weights = weights
+        self._weights, self._seconds = weights, seconds
         self._prepared: dict[int, tuple[int, Placed]] = {}  # by version; it never holds more than one
         self._preparing = threading.Lock()
+        self._worker: threading.Thread | None = None
 
     def prepare(self, layer: int, version: int, build: Callable[[Placed], Placed]) -> None:
-        """`build` makes the new layer from the old one. Whatever was prepared before is freed first."""
+        """`build` makes the new layer from the old one. Whatever was prepared before is freed first.
+
+        A read that hangs cannot be interrupted, so it has a thread of its own. What that builds too late is dropped.
+        """
+        built: Future[Placed] = Future()
+
+        def work() -> None:
+            try:
+                built.set_result(build(self._weights.layers[layer]))
+            except Exception as error:
+                built.set_exception(error)
+
         with self._preparing:
             self._prepared.clear()
-            self._prepared[version] = layer, build(self._weights.layers[layer])
+            if self._worker and self._worker.is_alive():  # There is room for only one more layer.
+                raise ClusterError(
+                    "a host is still reading a layer for an earlier move; try again once its store answers"
+                )
+            self._worker = threading.Thread(target=work, daemon=True)
+            self._worker.start()
+            self._worker.join(self._seconds)
+            if not built.done():
+                remedy = "it is served as it was. Check the weights' store, or raise --start-timeout"
+                raise ClusterError(f"a host did not read layer {layer} within {self._seconds:g} s, so {remedy}")
+            self._prepared[version] = layer, built.result()
 
     def swap(self, version: int) -> int:
         """Makes the prepared layer the resident one, and returns its number."""

@@ -1,9 +1,7 @@
 """Turns a config into what a service needs, and refuses what would fail later, before any wait for weights or hosts."""
 
-import ipaddress
 import logging
 import os
-import socket
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +17,7 @@ from moe_cluster.planning.slots import slots_per_device
 from moe_cluster.runtime.memory import require_host_memory
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.service.config import ServiceConfig
+from moe_cluster.service.values import is_loopback, require_free_port
 from moe_cluster.serving.access import Access
 from moe_cluster.spec import MeshShape
 from moe_cluster.transport.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, Tls, tokens_from
@@ -43,7 +42,13 @@ def check(config: ServiceConfig) -> Checked:
     model, fingerprint = open_served(config)
     mesh = _known_mesh(config, model)
     asked, placements = starting_placements(config, model, mesh)
-    runtime = RuntimeOptions(asked, config.choices, config.max_batch_tokens, spare_slots=config.spare_slots)
+    runtime = RuntimeOptions(
+        asked,
+        config.choices,
+        config.max_batch_tokens,
+        spare_slots=config.spare_slots,
+        move_seconds=config.start_timeout,
+    )
     gang = GangSpec(
         model,
         _cache_dir(config),
@@ -53,6 +58,7 @@ def check(config: ServiceConfig) -> Checked:
         cpu_devices=config.devices_per_host or 1,
         step_timeout=config.step_timeout,
         start_timeout=config.start_timeout,
+        log_level=config.log_level,
     )
     return Checked(config, access, gang, placements, fingerprint)
 
@@ -73,7 +79,7 @@ def access_from(config: ServiceConfig) -> Access:
         None if tls == Tls() else tls,
     )
     tls.read()
-    loopback = config.listen == "localhost" or ipaddress.ip_address(config.listen).is_loopback
+    loopback = is_loopback(config.listen)
     if not (loopback or access.knows_its_clients or config.insecure):
         raise ConfigError(
             f"on {config.listen} anyone who reaches the port could use the service: "
@@ -101,17 +107,12 @@ def starting_placements(
 
 
 def _require_free_ports(config: ServiceConfig) -> None:
-    host = config.listen
     for flag, port in (
         ("--port", config.port),
         ("--direct-port", config.direct_port),
         ("--health-port", config.health_port or 0),
     ):
-        try:
-            socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
-        except OSError as error:
-            cause = os.strerror(error.errno or 0).lower()
-            raise ConfigError(f"cannot listen on {host}:{port}: {cause}; choose another {flag} or --listen") from None
+        require_free_port(config.listen, port, flag)
 
 
 def _known_mesh(config: ServiceConfig, model: Model) -> MeshShape | None:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args
 
 from moe_cluster.calls import Limits
 from moe_cluster.errors import ConfigError
+from moe_cluster.monitoring.logs import LogLevel
 from moe_cluster.planning.chips import Slice
 from moe_cluster.service import values
 from moe_cluster.spec import Activations, Backend, Choices, ComputeDtype, Exchange, LoadFormat, MeshShape, Quantize
@@ -69,7 +70,7 @@ class ServiceConfig:
     fp8_dispatch: bool = _hosts(False, _truth, help="round rows to FP8 on their way to other devices' experts")
     cache_dir: File | None = _hosts(None, str, "DIR", "for compiled programs and tuning; all hosts must see the same")
     step_timeout: float = _hosts(60.0, _seconds, "SECONDS", "before the hosts are restarted")
-    start_timeout: float = _hosts(300.0, _seconds, "SECONDS", "to find hosts, or without progress")
+    start_timeout: float = _hosts(300.0, _seconds, "SECONDS", "to find hosts, without progress, or to move a layer")
     dashboard: bool = _hosts(True, _truth, help="the embedded cluster's Ray dashboard")
     metrics_port: int = _hosts(0, values.port, "P", "its port for Prometheus; 0: any free one")
 
@@ -81,6 +82,7 @@ class ServiceConfig:
     convoys: bool = _front(True, _truth, help="order steps so that engines meet; otherwise in order of arrival")
     drain_timeout: float = _front(30.0, _seconds, "SECONDS", "after SIGTERM")
     max_queued_bytes: int = _front(Limits.max_queued_bytes, values.whole_number(1 << 20), "N")
+    log_level: LogLevel = _front("info", get_args(LogLevel), help="of the front-end and the hosts")
     until_stdin_closes: bool = _front(False, _truth, help="stop when the program that started this one ends")
 
     listen: str = _access("127.0.0.1", values.ip_address, "IP", "beyond loopback needs a token or mutual TLS")

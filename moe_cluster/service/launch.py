@@ -17,12 +17,14 @@ from moe_cluster.actors.cluster import Dashboard, embedded_cluster, existing_clu
 from moe_cluster.balancing.rebalancer import RebalancePolicy
 from moe_cluster.calls import Description, Limits
 from moe_cluster.checkpoint import Model
+from moe_cluster.monitoring.logs import start_logging
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.service.checks import Checked, open_served
 from moe_cluster.service.config import ServiceConfig
 from moe_cluster.serving.replica import Origin
 from moe_cluster.serving.server import Ports, Server
 from moe_cluster.serving.station import IngressOptions
+from moe_cluster.transport.capacity import raise_file_limit
 from moe_cluster.transport.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 from moe_cluster.wire import moe_pb2 as pb
 
@@ -32,6 +34,8 @@ log = logging.getLogger(__name__)
 def run(checked: Checked, on_ready: Callable[[str], None]) -> None:
     """Returns once a signal has stopped the service. `on_ready` is given its address."""
     config = checked.config
+    start_logging(config.log_level)
+    raise_file_limit()
     for number in (signal.SIGINT, signal.SIGTERM):  # A shell starts its background jobs with SIGINT ignored.
         signal.signal(number, signal.default_int_handler)
     if config.until_stdin_closes:
@@ -43,6 +47,8 @@ def run(checked: Checked, on_ready: Callable[[str], None]) -> None:
     if config.ray_address:
         cluster = existing_cluster(config.ray_address)
     else:
+        if checked.gang.model.is_remote:
+            log.info("fetching the weights of %s", config.model)
         checked.gang.model.download()
         cluster = embedded_cluster((config.hosts or 1) * config.replicas, config.dashboard, config.metrics_port)
     # Ray relays the hosts' output to standard output, which is for the ready line alone.
@@ -127,6 +133,7 @@ def _stop_on_signals(server: Server, drain_seconds: float, tasks: asyncio.TaskGr
             serving.cancel()
 
     async def drain() -> None:
+        loop.add_signal_handler(signal.SIGTERM, lambda: None)
         log.info("finishing the accepted requests, and then stopping")
         await server.drain(drain_seconds)
         stop()

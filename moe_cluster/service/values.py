@@ -2,7 +2,9 @@
 
 import ipaddress
 import math
+import os
 import re
+import socket
 from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 
@@ -76,3 +78,15 @@ def ip_address(text: str) -> str:
         return text if text == "localhost" else str(ipaddress.ip_address(text))
     except ValueError:
         raise ConfigError(f"expected an IP address, got {text!r}") from None
+
+
+def is_loopback(listen: str) -> bool:
+    return listen == "localhost" or ipaddress.ip_address(listen).is_loopback
+
+
+def require_free_port(host: str, port: int, flag: str) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        cause = os.strerror(error.errno or 0).lower()
+        raise ConfigError(f"cannot listen on {host}:{port}: {cause}; choose another {flag} or --listen") from None

@@ -106,7 +106,7 @@ class DirectSession(_LinkSession):
             job = self._ingress.accept(ticket, *direct.read_request(payload), deliver)
         except Error as error:
             return self._refuse(id, error)
-        self._arriving, self.deadline = None, job.deadline
+        self._arriving, self.deadline, job.id = None, job.deadline, id
         self._jobs[id] = job
         return self._ingress.start(job)
 

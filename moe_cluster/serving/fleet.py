@@ -1,11 +1,13 @@
 """The front-end's view of all its replicas: which of them take rows, and what their hosts have counted."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 
 from moe_cluster.balancing.load import LoadCounter
 from moe_cluster.balancing.tally import read_report
 from moe_cluster.monitoring.meters import Meters
+from moe_cluster.monitoring.slowness import SlowLog
 from moe_cluster.serving.gang_link import GangLink
 from moe_cluster.serving.replica import Replica
 from moe_cluster.transport.framing import Connection
@@ -21,6 +23,7 @@ class Fleet:
         self.load: LoadCounter | None = None  # until the service opens
         self.gangs: list[GangLink] = []  # that take rows
         self.draining = False
+        self.slow = SlowLog()
         self.on_change: Callable[[], object] = list
         self._watchers: set[Connection] = set()
         self._routes = b""
@@ -76,7 +79,17 @@ class Fleet:
     def _open_watchers(self) -> set[Connection]:
         return {connection for connection in self._watchers if not connection.closed}
 
-    def _count(self, report: hosts_pb2.Report) -> None:
+    def note_slow(self, seen_at: str, events: list[pb.Slow]) -> None:
+        for event in events:
+            event.seen_at = seen_at
+            since = event.seconds + max(0, time.time() - event.ended_at)
+            event.late_hosts.extend(name for link in self.links for name in link.late_hosts(since))
+        if events:
+            self.slow.add(events)
+
+    def _count(self, host: str, report: hosts_pb2.Report) -> None:
+        self.note_slow(host, [*map(pb.Slow.FromString, report.slow)])
+        self.note_slow("the front-end", self.meters.take_slow())
         self.meters.add(pb.Traffic.FromString(report.traffic))
         for layer in report.layers:
             assert self.load

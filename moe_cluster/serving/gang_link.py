@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 
 from moe_cluster.client.link import DirectLink
 from moe_cluster.errors import UnavailableError
+from moe_cluster.monitoring.slowness import Pulse
 from moe_cluster.serving.station import ORDERS, ROWS, Doors
 from moe_cluster.transport.dialing import dial
 from moe_cluster.transport.tickets import Pass
@@ -17,6 +19,7 @@ from moe_cluster.wire import direct, hosts_pb2
 from moe_cluster.wire import moe_pb2 as pb
 
 _PING_SECONDS = 0.5
+_LATE_SECONDS = 2 * _PING_SECONDS
 _SILENT_SECONDS = 2.0  # after which a host may be frozen, and clients are sent to other replicas
 
 
@@ -27,6 +30,7 @@ class HostLink:
     route: pb.Route
     report: hosts_pb2.Report = field(default_factory=hosts_pb2.Report)  # its last
     heard_at: float = field(default_factory=time.monotonic)
+    late_until: float = -math.inf  # when its last long silence ended
     awaited: dict[int, asyncio.Future[None]] = field(default_factory=dict)  # by the order's id
 
     @property
@@ -42,13 +46,13 @@ class GangLink:
         self.silent = self.overran = False
         self.relayed_tokens = 0  # that it has yet to answer
         self.steps = 0
-        self.on_report: Callable[[hosts_pb2.Report], object] = id
+        self.on_report: Callable[[str, hosts_pb2.Report], object] = lambda *_: None  # It is given the host's name too.
         self.on_change: Callable[[], object] = list
         self._ids = itertools.count(1)
-        self._lost = asyncio.Event()
+        self._lost, self._pulse = asyncio.Event(), Pulse()
         for rank, host in enumerate(hosts):
             host.route.gang = name
-            host.orders.on_notice = partial(self._receive, host)
+            host.orders.on_notice = partial(self._receive, rank)
             host.rows.on_end = host.orders.on_end = partial(self.close, f"host {rank} closed its connection")
 
     @classmethod
@@ -121,10 +125,25 @@ class GangLink:
             for future in host.awaited.values():
                 future.cancel()
 
-    def _receive(self, host: HostLink, _: int, id: int, payload: Any) -> None:
-        host.report, host.heard_at = hosts_pb2.Report.FromString(bytes(payload)), time.monotonic()
+    def late_hosts(self, seconds: float) -> list[str]:
+        """Those that have been silent for long, at any time in the last `seconds`."""
+        now = time.monotonic()
+        late = (now - host.late_until < seconds or self._is_late(host, now) for host in self.hosts)
+        return [self._host_name(rank) for rank, is_late in enumerate(late) if is_late]
+
+    def _is_late(self, host: HostLink, now: float) -> bool:
+        return now - host.heard_at - self._pulse.missed(now) > _LATE_SECONDS
+
+    def _host_name(self, rank: int) -> str:
+        return f"{self.name}-rank{rank}"
+
+    def _receive(self, rank: int, _: int, id: int, payload: Any) -> None:
+        host, now = self.hosts[rank], time.monotonic()
+        if self._is_late(host, now):
+            host.late_until = now
+        host.report, host.heard_at = hosts_pb2.Report.FromString(bytes(payload)), now
         self.steps = max(self.steps, pb.Host.FromString(host.report.vitals).steps)
-        self.on_report(host.report)
+        self.on_report(self._host_name(rank), host.report)
         del host.report.layers[:]
         if future := host.awaited.get(id):
             future.set_result(None)

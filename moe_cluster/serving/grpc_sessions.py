@@ -44,7 +44,7 @@ class _RpcSession:
         self._admission.charge(ticket, parsed.size + REQUEST_OVERHEAD)
         envelope = Envelope(request.layer, timeout or 0, request.impatient, request.weights_digest[:64])
         job = self._ingress.accept(ticket, envelope, parsed.inputs(), deliver)
-        self.deadline = job.deadline
+        self.deadline, job.id = job.deadline, request.id
         return job
 
     def _sending(self, reply: bytes) -> bytes:

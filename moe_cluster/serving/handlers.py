@@ -70,11 +70,13 @@ class Handlers:
     async def status(self) -> pb.StatusReply:
         fleet, ingress = self._fleet, self.ingress
         await fleet.collect()
+        fleet.note_slow("the front-end", fleet.meters.take_slow())
         reply = pb.StatusReply(
             replicas=[replica.status() for replica in fleet.replicas],
             layers=fleet.load.status() if fleet.load else [],
             traffic=fleet.meters.status(),
             draining=ingress.admission.draining,
+            slowest=fleet.slow.recent(),
         )
         at_hosts = [pb.Traffic.FromString(report.traffic) for report in fleet.reports()]
         reply.traffic.queued_bytes = ingress.admission.bytes + sum(host.queued_bytes for host in at_hosts)

@@ -17,8 +17,10 @@ from moe_cluster.errors import (
     WeightsChangedError,
 )
 from moe_cluster.monitoring.meters import Meters
+from moe_cluster.monitoring.slowness import SLOW_SECONDS, Pulse
 from moe_cluster.serving.admission import Admission, Ticket
 from moe_cluster.serving.jobs import RESTARTING, Job, Outlet
+from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.direct import Envelope, Reply
 from moe_cluster.wire.rows import call_from, in_dtype
 
@@ -37,6 +39,7 @@ class Ingress:
         self._jobs: dict[Job, tuple[Deliver, np.dtype | None]] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._timer_at = math.inf
+        self._pulse = Pulse()
 
     def serve(self, description: Description) -> None:
         self.description, self._layers = description, {info.layer: info for info in description.layers}
@@ -79,12 +82,15 @@ class Ingress:
         if (entry := self._jobs.pop(job, None)) is None:
             return
         deliver, dtype = entry
+        seconds = time.monotonic() - job.arrived
+        if dtype is not None and seconds + job.unread_seconds > SLOW_SECONDS:
+            self.meters.note_slow(_slow(job, seconds, outcome))
         if isinstance(outcome, Error):
             self._outlet.withdraw(job)
             if dtype is not None:
                 self.refused(outcome)
         elif dtype is not None:
-            self.meters.answered(outcome.queue_seconds, time.monotonic() - job.arrived)
+            self.meters.answered(outcome.queue_seconds, seconds)
             if outcome.y.dtype != dtype:
                 outcome = outcome._replace(y=in_dtype(outcome.y, dtype))
         deliver(outcome)
@@ -96,7 +102,7 @@ class Ingress:
     def _job(self, call: Call, envelope: Envelope, deliver: Deliver, dtype: np.dtype | None) -> Job:
         now = time.monotonic()
         job = Job(call, envelope, now, now + (envelope.timeout or math.inf), self.finish)
-        self._jobs[job] = deliver, dtype
+        self._jobs[job], job.unread_seconds = (deliver, dtype), self._pulse.missed(now)
         if job.deadline < self._timer_at:
             self._expire_at(job.deadline)
         return job
@@ -115,3 +121,14 @@ class Ingress:
             self.finish(job, DeadlineExceededError(f"the deadline passed {when}"))
         if self._jobs:  # The pause keeps these scans to a few percent of the time.
             self._expire_at(max(min(job.deadline for job in self._jobs), now + 1e-3 + 4e-6 * len(self._jobs)))
+
+
+def _slow(job: Job, seconds: float, outcome: Reply | Error) -> pb.Slow:
+    call, unread = job.call, job.unread_seconds
+    event = pb.Slow(kind="request", id=job.id, seconds=seconds + unread, unread_seconds=unread, outcome="OK")
+    event.layer, event.tokens, event.bytes = call.layer, call.tokens, sum(array.nbytes for array in call.arrays)
+    if isinstance(outcome, Error):
+        event.outcome = outcome.code
+    else:
+        event.queue_seconds, event.compute_seconds = outcome.queue_seconds, outcome.compute_seconds
+    return event

@@ -19,6 +19,8 @@ class Job:
     deadline: float
     finish: Callable[["Job", Reply | Error], None]  # Only the first call counts.
     on_step: Callable[[bool], object] | None = None  # It is told True as each of its steps begins, and False after.
+    id: int = 0  # on its connection
+    unread_seconds: float = 0  # for which it may have waited before it arrived, while this process stood still
 
 
 class Outlet(Protocol):

@@ -23,6 +23,7 @@ from moe_cluster.serving.fleet import Fleet
 from moe_cluster.serving.handlers import SERVICE_NAME, Handlers
 from moe_cluster.serving.replica import Replica
 from moe_cluster.serving.updating import Opener, Updater
+from moe_cluster.transport.capacity import most_connections, most_health_connections
 from moe_cluster.transport.framing import Connection
 from moe_cluster.transport.listening import Listener, bind
 from moe_cluster.transport.tickets import Pass, new_key
@@ -55,9 +56,13 @@ class Server:
         self._limits, self._access = limits, access
         self._health = health.aio.HealthServicer()
         self._grpc: list[Any] = []
-        self.address = self._listen(ports.host, ports.port, limits.max_message_bytes, access.credentials())
+        self.address = self._listen(
+            ports.host, ports.port, limits.max_message_bytes, most_connections(), access.credentials()
+        )
         self.health_address = (
-            None if ports.health_port is None else self._listen(ports.host, ports.health_port, _HEALTH_MESSAGE_BYTES)
+            None
+            if ports.health_port is None
+            else self._listen(ports.host, ports.health_port, _HEALTH_MESSAGE_BYTES, most_health_connections())
         )
         self.key, self._own_ip, self._turns = new_key(), ports.own_ip, itertools.count()  # The key signs tickets.
         try:
@@ -143,7 +148,7 @@ class Server:
         self._connections = {connection, *(other for other in self._connections if not other.closed)}
         return DirectSession(connection, self._handlers.ingress, client, self._fleet.watch)
 
-    def _listen(self, host: str, port: int, message_bytes: int, credentials: Any = None) -> str:
+    def _listen(self, host: str, port: int, message_bytes: int, connections: int, credentials: Any = None) -> str:
         server = grpc.aio.server(
             options=[
                 ("grpc.max_receive_message_length", message_bytes),
@@ -151,6 +156,9 @@ class Server:
                 ("grpc.http2.min_ping_interval_without_data_ms", 10_000),  # our clients' keep-alive
                 ("grpc.keepalive_time_ms", 60_000),  # a client that vanishes without a word gives its share back
                 ("grpc.max_connection_age_ms", 300_000),  # so that clients look our name up again; calls run on
+                ("grpc.max_allowed_incoming_connections", connections),
+                ("grpc.server_handshake_timeout_ms", 10_000),
+                ("grpc.max_connection_idle_ms", 20_000),  # Whoever has no token can keep no call of ours open.
             ]
         )
         host = f"[{host}]" if ":" in host else host

@@ -189,6 +189,7 @@ class Station:
         traffic.queued_bytes, traffic.queued_tokens = admission.bytes, stepper.queue.tokens
         report = hosts_pb2.Report(traffic=traffic.SerializeToString(), vitals=vitals.SerializeToString())
         report.layers.extend(self._tally.take() if count else ())
+        report.slow.extend(event.SerializeToString() for event in self._meters.take_slow())
         report.unanswered, (report.step, report.step_seconds) = admission.requests, stepper.oldest()
         connection.send(direct.REPORT, id, [report.SerializeToString()])
 

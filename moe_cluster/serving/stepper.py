@@ -17,9 +17,11 @@ from moe_cluster.balancing.tally import Tally
 from moe_cluster.calls import LayerInfo, row_layout
 from moe_cluster.errors import WeightsChangedError
 from moe_cluster.monitoring.meters import Meters
+from moe_cluster.monitoring.slowness import SLOW_SECONDS
 from moe_cluster.serving.jobs import Job
 from moe_cluster.serving.queue import FairQueue, Piece
 from moe_cluster.serving.sequencer import NOBODY, Header
+from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.direct import Reply
 from moe_cluster.wire.steps import Collect, HostRole, ShardResult, Step
 
@@ -212,3 +214,7 @@ class Stepper:
         if self._devices.rank == 0:
             meters.steps += 1
             meters.step_seconds.add(seconds)
+            if seconds > SLOW_SECONDS:
+                event = pb.Slow(kind="step", id=header.number, seconds=seconds, compute_seconds=seconds)
+                event.layer, event.tokens, event.bucket = header.kind.layer, tokens, header.bucket
+                meters.note_slow(event)

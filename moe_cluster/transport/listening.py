@@ -7,12 +7,15 @@ import socket
 import ssl
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from moe_cluster.transport.capacity import most_connections
 from moe_cluster.transport.dialing import Door
 from moe_cluster.transport.framing import Connection, Receiver
 from moe_cluster.transport.tickets import CHALLENGE, HELLO, LONGEST_FRAME, PROOF, Challenge, Refused
@@ -26,41 +29,75 @@ Welcome = Callable[[Connection, int], Receiver]  # It is given the ticket's hold
 class Listener:
     def __init__(self, bound: socket.socket, key: bytes, tls: bool, welcome: Welcome) -> None:
         self.key, self.welcome, self._socket = key, welcome, bound
-        self.strangers: dict[Connection, None] = {}
+        self.strangers: dict[socket.socket, asyncio.Task[None]] = {}
         self._tls: ssl.SSLContext | None = None
         ip, port, *_ = bound.getsockname()
         self.door = Door(ip, port)
         if tls:
             self._tls, certificate = _self_signed()
             self.door = Door(ip, port, certificate)
-        self._server: asyncio.Server | None = None
+        self._accepting: asyncio.Task[None] | None = None
+        self._open: set[socket.socket] = set()
 
     async def start(self) -> None:
-        self._server = await asyncio.get_running_loop().create_server(
-            lambda: Connection(lambda connection: _Doorman(connection, self)),
-            sock=self._socket,
-            backlog=1024,
-            ssl=self._tls,
-            ssl_handshake_timeout=_HANDSHAKE_SECONDS if self._tls else None,
-        )
+        self._socket.listen(1024)
+        self._socket.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept())
 
     def close(self) -> None:
         """Connections that were handed on stay open."""
-        (self._server or self._socket).close()
-        for connection in list(self.strangers):
-            connection.close()
+        if self._accepting and self._socket.fileno() >= 0:
+            self._accepting.get_loop().remove_reader(self._socket)
+            self._accepting.cancel()
+        self._socket.close()
+        for stranger in list(self.strangers):
+            self.turn_away(stranger)
+
+    def turn_away(self, stranger: socket.socket) -> None:
+        """Whatever is reading it, TLS's handshake or the doorman, then finds it closed."""
+        self.strangers.pop(stranger, None)
+        with suppress(OSError):
+            stranger.shutdown(socket.SHUT_RDWR)
+
+    async def _accept(self) -> None:
+        """asyncio's own server accepts without limit, and tells nobody of a connection before its TLS handshake."""
+        loop, most = asyncio.get_running_loop(), most_connections()
+        while True:
+            await asyncio.sleep(0)  # Those that were turned away give their files back.
+            try:
+                accepted, _ = await loop.sock_accept(self._socket)
+            except OSError:
+                await asyncio.sleep(0.1)
+                continue
+            if len(self._open) >= most or len(self._open) % 256 == 255:
+                self._open = {one for one in self._open if one.fileno() >= 0}
+            if self.strangers and (len(self.strangers) >= _MOST_STRANGERS or len(self._open) >= most):
+                self.turn_away(next(iter(self.strangers)))
+            elif len(self._open) >= most:
+                accepted.close()
+                continue
+            self._open.add(accepted)
+            self.strangers[accepted] = loop.create_task(self._greet(accepted))
+
+    async def _greet(self, accepted: socket.socket) -> None:
+        make = partial(Connection, partial(_Doorman, self, accepted))
+        timeout = _HANDSHAKE_SECONDS if self._tls else None
+        try:
+            await asyncio.get_running_loop().connect_accepted_socket(
+                make, accepted, ssl=self._tls, ssl_handshake_timeout=timeout
+            )
+        except OSError:
+            self.strangers.pop(accepted, None)
+            accepted.close()
 
 
 class _Doorman:
     """Receives until the caller has proved itself."""
 
-    def __init__(self, connection: Connection, listener: Listener) -> None:
-        self._connection, self._listener = connection, listener
+    def __init__(self, listener: Listener, accepted: socket.socket, connection: Connection) -> None:
+        self._connection, self._listener, self._socket = connection, listener, accepted
         self._challenge: Challenge | None = None
         self._timer = asyncio.get_running_loop().call_later(_HANDSHAKE_SECONDS, connection.close)
-        if len(listener.strangers) >= _MOST_STRANGERS:
-            next(iter(listener.strangers)).close()
-        listener.strangers[connection] = None
 
     def admits(self, type: int, id: int, size: int) -> bool:
         if type != (PROOF if self._challenge else HELLO) or size > LONGEST_FRAME:
@@ -80,7 +117,7 @@ class _Doorman:
 
     def ended(self) -> None:
         self._timer.cancel()
-        self._listener.strangers.pop(self._connection, None)
+        self._listener.strangers.pop(self._socket, None)
 
 
 def bind(ip: str, port: int, tries: int = 1) -> socket.socket:

@@ -17,20 +17,22 @@ class Order(_message.Message):
     def __init__(self, count: _Optional[bool] = ..., drain: _Optional[bool] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("traffic", "vitals", "layers", "unanswered", "step", "step_seconds")
+    __slots__ = ("traffic", "vitals", "layers", "unanswered", "step", "step_seconds", "slow")
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     VITALS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     UNANSWERED_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     STEP_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SLOW_FIELD_NUMBER: _ClassVar[int]
     traffic: bytes
     vitals: bytes
     layers: _containers.RepeatedCompositeFieldContainer[LayerReport]
     unanswered: int
     step: int
     step_seconds: float
-    def __init__(self, traffic: _Optional[bytes] = ..., vitals: _Optional[bytes] = ..., layers: _Optional[_Iterable[_Union[LayerReport, _Mapping]]] = ..., unanswered: _Optional[int] = ..., step: _Optional[int] = ..., step_seconds: _Optional[float] = ...) -> None: ...
+    slow: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, traffic: _Optional[bytes] = ..., vitals: _Optional[bytes] = ..., layers: _Optional[_Iterable[_Union[LayerReport, _Mapping]]] = ..., unanswered: _Optional[int] = ..., step: _Optional[int] = ..., step_seconds: _Optional[float] = ..., slow: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class LayerReport(_message.Message):
     __slots__ = ("layer", "pairs", "sampled_slots", "placement")

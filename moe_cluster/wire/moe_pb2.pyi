@@ -227,20 +227,54 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("model", "replicas", "layers", "traffic", "dashboard", "draining")
+    __slots__ = ("model", "replicas", "layers", "traffic", "dashboard", "draining", "slowest")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     TRAFFIC_FIELD_NUMBER: _ClassVar[int]
     DASHBOARD_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
+    SLOWEST_FIELD_NUMBER: _ClassVar[int]
     model: str
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
     layers: _containers.RepeatedCompositeFieldContainer[LayerLoad]
     traffic: Traffic
     dashboard: str
     draining: bool
-    def __init__(self, model: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[LayerLoad, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., dashboard: _Optional[str] = ..., draining: _Optional[bool] = ...) -> None: ...
+    slowest: _containers.RepeatedCompositeFieldContainer[Slow]
+    def __init__(self, model: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[LayerLoad, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., dashboard: _Optional[str] = ..., draining: _Optional[bool] = ..., slowest: _Optional[_Iterable[_Union[Slow, _Mapping]]] = ...) -> None: ...
+
+class Slow(_message.Message):
+    __slots__ = ("kind", "id", "seen_at", "ended_at", "seconds", "layer", "tokens", "bucket", "bytes", "outcome", "unread_seconds", "queue_seconds", "compute_seconds", "late_hosts")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SEEN_AT_FIELD_NUMBER: _ClassVar[int]
+    ENDED_AT_FIELD_NUMBER: _ClassVar[int]
+    SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BUCKET_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    OUTCOME_FIELD_NUMBER: _ClassVar[int]
+    UNREAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LATE_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    kind: str
+    id: int
+    seen_at: str
+    ended_at: float
+    seconds: float
+    layer: int
+    tokens: int
+    bucket: int
+    bytes: int
+    outcome: str
+    unread_seconds: float
+    queue_seconds: float
+    compute_seconds: float
+    late_hosts: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, kind: _Optional[str] = ..., id: _Optional[int] = ..., seen_at: _Optional[str] = ..., ended_at: _Optional[float] = ..., seconds: _Optional[float] = ..., layer: _Optional[int] = ..., tokens: _Optional[int] = ..., bucket: _Optional[int] = ..., bytes: _Optional[int] = ..., outcome: _Optional[str] = ..., unread_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., late_hosts: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Replica(_message.Message):
     __slots__ = ("state", "generation", "hosts", "last_error", "platform", "mesh", "kernel", "paths", "weight_bytes", "excluded", "name", "restarts", "steps")

@@ -111,6 +111,23 @@ class StatusReplyDict(TypedDict):
     traffic: TrafficDict
     dashboard: str
     draining: bool
+    slowest: list[SlowDict]
+
+class SlowDict(TypedDict):
+    kind: str
+    id: int
+    seen_at: str
+    ended_at: float
+    seconds: float
+    layer: int
+    tokens: int
+    bucket: int
+    bytes: int
+    outcome: str
+    unread_seconds: float
+    queue_seconds: float
+    compute_seconds: float
+    late_hosts: list[str]
 
 class ReplicaDict(TypedDict):
     state: str

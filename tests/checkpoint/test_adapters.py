@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import moe_cluster
+from benchmarks.stores import MockStore
 from moe_cluster import CheckpointError
 from moe_cluster.checkpoint import ModelOptions, open_model
 from moe_cluster.service.checks import check
 from tests.adapters import STACKS, edit_adapter, train, train_each_expert
-from tests.checkpoint.test_forms import file_server
 from tests.checkpoints import block_output, moe_blocks, quantise_fp8_blocks, tiny_model, write_tiny
 from tests.reference import row_error
 
@@ -139,8 +139,8 @@ def test_serve_takes_it_and_quantises_afterwards(single, lora):
 def test_digests_and_sources_follow_the_adapter(single, lora):
     base, first = open_model(single), adapted(single, lora)
     base.require_same_shapes(first)
-    with file_server(lora) as (url, _):
-        assert adapted(single, url).layer_infos() == first.layer_infos()
+    with MockStore(lora) as store:
+        assert adapted(single, store.url).layer_infos() == first.layer_infos()
     assert first.same_source(adapted(single, lora), 2) and not first.same_source(base, 2)
     assert first.layer_info(2).checkpoint_digest.startswith(base.layer_info(2).checkpoint_digest + ":")
 

@@ -7,10 +7,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import moe_cluster
+from benchmarks.stores import MockStore
 from moe_cluster.checkpoint import ModelOptions, open_model
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import read_description
-from tests.checkpoint.test_forms import file_server
 from tests.checkpoints import edit_config, edit_tensors, quantise_fp8_blocks, randomise_as_mxfp4, write_tiny
 
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 64, "intermediate_size": 64}  # so that a sample is only a part
@@ -23,8 +23,8 @@ def digest(folder, layer=2, **options):
 def test_the_mesh_the_shards_and_the_store_make_no_difference(single, sharded):
     expected = digest(single)
     assert re.fullmatch("[0-9a-f]{16}", expected) and expected != digest(single, 0)
-    with file_server(sharded) as (url, _):
-        assert digest(sharded) == digest(url) == digest(single, layers=(2,)) == expected
+    with MockStore(sharded) as store:
+        assert digest(sharded) == digest(store.url) == digest(single, layers=(2,)) == expected
     for mesh in ("data=1", "attn_dp=2,model=2"):
         assert moe_cluster.load(single, mesh=mesh).describe().layer(2).weights_digest == expected
 

@@ -1,22 +1,18 @@
 """Checkpoints as people really have them give the same layer."""
 
-import hashlib
-import http.server
 import json
 import pickle
-import threading
-from contextlib import contextmanager
 
 import huggingface_hub
 import numpy as np
 import pytest
 
 import moe_cluster
+from benchmarks.stores import COMMIT, MockStore
 from moe_cluster.checkpoint import ModelOptions, open_model
+from tests.checkpoint.test_hub import use_hub
 from tests.checkpoints import block_output, edit_config, edit_tensors, moe_blocks, tiny_model, write_tiny
 from tests.reference import row_error
-
-COMMIT = "1" * 40
 
 
 def contents(name, **options):
@@ -92,49 +88,10 @@ def test_symbolic_links_and_spaces(sharded, expected, tmp_path):
     assert contents(links) == contents(links / "config.json") == contents(f"file://{links}") == expected
 
 
-@contextmanager
-def file_server(folder, token=None):
-    """Serves `folder` with ranges, under any prefix, the way the hub does. Yields its URL and the ranges' sizes."""
-    sent = []
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def answer(self):
-            path, status, data, headers = folder / self.path.rpartition("/")[2], 200, b"", {"X-Repo-Commit": COMMIT}
-            if token and self.headers["Authorization"] != f"Bearer {token}":
-                status, headers = 403, {"X-Error-Code": "GatedRepo"}
-            elif "/resolve/" in self.path and self.path.split("/")[-2] not in ("v2", COMMIT):
-                status, headers = 404, {"X-Error-Code": "RevisionNotFound"}
-            elif not path.is_file():
-                status, headers["X-Error-Code"] = 404, "EntryNotFound"
-            else:
-                data = path.read_bytes()
-                headers["ETag"] = hashlib.sha1(data).hexdigest()
-                if self.headers["Range"]:
-                    first, last = map(int, self.headers["Range"].removeprefix("bytes=").split("-"))
-                    status, data = 206, data[first : last + 1]
-            self.send_response(status)
-            for name, value in {**headers, "Content-Length": len(data)}.items():
-                self.send_header(name, value)
-            self.end_headers()
-            if self.command == "GET":
-                sent.append(len(data))
-                self.wfile.write(data)
-
-        do_GET = do_HEAD = answer
-
-        def log_message(self, *_):
-            pass
-
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}", sent
-        server.shutdown()
-
-
 def test_a_url_is_read_in_ranges(single, expected):
-    with file_server(single) as (url, sent):
-        assert contents(f"{url}/model/") == expected
-    assert sum(sent) < (single / "model.safetensors").stat().st_size / 8
+    with MockStore(single) as store:
+        assert contents(f"{store.url}/model/") == expected
+    assert sum(store.sent) < (single / "model.safetensors").stat().st_size / 8
 
 
 @pytest.mark.parametrize("model_type", ["llama4_text", "gpt_oss", "granitemoe"])
@@ -146,11 +103,8 @@ def test_a_whole_expert_from_a_url_costs_exactly_its_bytes(model_type, tmp_path)
 
 
 def test_a_gated_model_on_the_hub_at_a_revision(sharded, expected, tmp_path, monkeypatch):
-    with file_server(sharded, token="secret") as (url, _):
-        template = url + "/{repo_id}/resolve/{revision}/{filename}"
-        settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(tmp_path / "cache")}
-        for name, value in {**settings, "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
+    with MockStore(sharded, token="secret") as store:
+        use_hub(store.url, tmp_path, monkeypatch)
         with pytest.raises(moe_cluster.CheckpointError, match=r"acme/tiny: the model is gated; .*HF_TOKEN"):
             open_model("acme/tiny", ModelOptions(revision="v2", token="wrong"))
         with pytest.raises(moe_cluster.CheckpointError, match="no such revision"):

@@ -9,10 +9,10 @@ import fsspec
 import numpy as np
 import pytest
 
+from benchmarks.stores import MockStore
 from moe_cluster import CheckpointError
 from moe_cluster.checkpoint import ModelOptions, open_model, seal
 from moe_cluster.checkpoint.tensors import Tensors
-from tests.checkpoint.test_forms import file_server
 from tests.checkpoints import edit_tensors
 
 FILE = "model.safetensors"
@@ -139,8 +139,8 @@ def test_another_machine_may_have_its_own_copy_but_not_another_model(single, lar
 
 
 def test_a_url_is_held_to_its_etag(single):
-    with file_server(single) as (url, _):
-        model = open_model(url)
+    with MockStore(single) as store:
+        model = open_model(store.url)
         expected = read(model)
         os.utime(single / FILE, (1, 1))
         np.testing.assert_array_equal(read(sent(model)), expected)

@@ -18,19 +18,23 @@ from tests.service import COMMAND, Service, wait_until
 pytestmark = [pytest.mark.slow]
 
 
+def ray_environment(home):
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    (home / "libtpu").mkdir()
+    own = {
+        "HOME": str(home),
+        "RAY_TMPDIR": str(home),
+        "TPU_LOG_DIR": str(home / "libtpu"),
+        "TPU_SKIP_MDS_QUERY": "1",
+    }
+    ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_enable_worker_prestart": "0"}
+    return NO_REPORTS | LOOPBACK_ONLY | own | ray
+
+
 class Nodes:
     def __init__(self):
         self.home = Path(tempfile.mkdtemp(dir="/tmp"))  # short, for Ray's sockets
-        (self.home / "ray_bootstrap_config.yaml").write_text("{}")
-        (self.home / "libtpu").mkdir()
-        own = {
-            "HOME": str(self.home),
-            "RAY_TMPDIR": str(self.home),
-            "TPU_LOG_DIR": str(self.home / "libtpu"),
-            "TPU_SKIP_MDS_QUERY": "1",
-        }
-        ray = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(), "RAY_enable_worker_prestart": "0"}
-        self.env = NO_REPORTS | LOOPBACK_ONLY | own | ray
+        self.env = ray_environment(self.home)
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         self.process = subprocess.Popen(
             [sys.executable, "-m", "tests.cluster.fake_slice"], env=os.environ | self.env, **pipes
@@ -99,3 +103,9 @@ def test_a_slice_is_reserved_whole_and_in_worker_order_though_a_host_comes_late(
 
 def test_hosts_without_a_usable_tpu_never_fall_back_to_the_cpu(nodes, tiny):
     assert "has no usable tpu device" in refusal(nodes, tiny, "--tpu", "v6e:4x4", "--start-timeout", "120")
+
+
+def test_a_dead_head_keeps_no_replica_from_a_slice_that_is_whole():
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        environment = os.environ | ray_environment(Path(home))
+        subprocess.run([sys.executable, "-m", "tests.cluster.two_slices"], env=environment, check=True, timeout=400)

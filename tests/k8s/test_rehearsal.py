@@ -1,6 +1,7 @@
 """The rendered commands and environment, run on the CPU platform with each pod as a machine of its own."""
 
 import json
+import re
 import shutil
 import subprocess
 import time
@@ -11,6 +12,7 @@ import psutil
 import pytest
 
 from benchmarks.network import Network, unavailable
+from benchmarks.stores import bucket_environment
 from tests.checkpoints import block_output
 from tests.cluster.conftest import Tiny
 from tests.k8s.chart import CHART, WEIGHTS, Release, needs
@@ -74,7 +76,7 @@ def test_a_slice_of_two_hosts_serves_a_gated_model_over_tls(tiny, tmp_path):
     with rehearsal(tmp_path, tpu="v7x:2x2x2", cache={"bucket": "programs"}, **values) as cluster:
         cluster.secrets["hub"] = {"token": "hf_let_me_in"}
         cluster.secrets["tls"], tls = certificate(tmp_path)
-        cluster.start_visit("be_the_hub", folder=str(tiny.folder), token="hf_let_me_in").stdout.readline()
+        (store := cluster.start_visit("be_the_store", folder=str(tiny.folder), token="hf_let_me_in")).stdout.readline()
 
         # In the worst order: the front-end before the head, and the slice last.
         front_end, head = cluster.add_front_end(), cluster.add_head()
@@ -107,6 +109,8 @@ def test_a_slice_of_two_hosts_serves_a_gated_model_over_tls(tiny, tmp_path):
         wait_until(lambda: "\nray_moe_requests_total" in scrape(front_end), 60)
 
         assert front_end.terminate() == 0
+        assert store.poll() is None
+        assert not re.search("[\x1b\r]", cluster.logs())
 
 
 def started(pod):
@@ -117,10 +121,13 @@ def started(pod):
 @contextmanager
 def from_a_bucket(tiny, folder, replicas):
     """Slices of one host, with no shared cache. Yields the cluster, and the arguments of a call."""
-    with rehearsal(folder, tpu="v6e:2x2", replicas=replicas, model="gs://weights/tiny") as cluster:
-        fill(cluster.bucket("weights") / "tiny", tiny)
+    own = {"env": [{"name": name, "value": value} for name, value in bucket_environment("http://visitor").items()]}
+    values = {"model": "gs://weights/tiny", "frontEnd": own, "hosts": own}
+    with rehearsal(folder, tpu="v6e:2x2", replicas=replicas, **values) as cluster:
+        (store := cluster.start_visit("be_the_store", folder=str(tiny.folder))).stdout.readline()
         token = cluster.secrets["moe-tokens"]["token"]
         yield cluster, {"address": f"{NAME}:50051", "token": token, "rows": tiny.rows(5).tolist()}
+        assert store.poll() is None
 
 
 @pytest.mark.exhaustive

@@ -152,7 +152,13 @@ def test_only_the_front_end_holds_more_than_rays_token():
 
 
 @pytest.mark.parametrize(
-    "values", [{}, {"model": "gs://weights"}, {"cache": {"bucket": "programs"}}, {"volumes": [OWN_BUCKET]}]
+    "values",
+    [
+        {},
+        {"model": "gs://weights", "extraArgs": ["--placement=/buckets/weights/p.json"]},
+        {"cache": {"bucket": "programs"}},
+        {"volumes": [OWN_BUCKET]},
+    ],
 )
 def test_a_pod_asks_for_the_fuse_sidecar_just_when_it_mounts_a_bucket(values):
     for role, pod in Release(**values).pods.items():
@@ -203,3 +209,18 @@ def test_without_a_prometheus_only_the_dashboard_is_shipped(release):
 def test_rays_version_is_the_one_in_the_image(release):
     (pinned,) = re.findall(r"^ray==(.*)", (ROOT / "constraints.txt").read_text(), re.MULTILINE)
     assert release.one("RayCluster")["spec"]["rayVersion"] == pinned
+
+
+def test_a_model_in_a_bucket_is_read_without_a_mount():
+    pods = Release(model="gs://weights/some/model").pods
+    assert "gs://weights/some/model" in pods["front-end"]["spec"]["containers"][0]["args"]
+    assert not any("csi" in volume for pod in pods.values() for volume in pod["spec"]["volumes"])
+
+
+def test_libtpu_can_write_its_logs_and_has_its_metrics_port_declared():
+    (host,) = Release().pods["host"]["spec"]["containers"]
+    (folder,) = (variable["value"] for variable in host["env"] if variable["name"] == "TPU_LOG_DIR")
+    assert any(
+        folder.startswith(mount["mountPath"] + "/") and not mount.get("readOnly") for mount in host["volumeMounts"]
+    )
+    assert 8431 in [port["containerPort"] for port in host["ports"]]

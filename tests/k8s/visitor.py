@@ -1,8 +1,6 @@
 """Errands that the rehearsal runs inside its network: `python -m tests.k8s.visitor FUNCTION JSON_ARGUMENTS`."""
 
-import hashlib
 import http.client
-import http.server
 import json
 import select
 import socket
@@ -16,6 +14,7 @@ import psutil
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moe_cluster
+from benchmarks.stores import MockStore
 
 
 def get(host, port, path):
@@ -84,33 +83,11 @@ def keep_calling(rows, **options):
     return calls, list(answers.values())
 
 
-def be_the_hub(folder, token):
-    """Serves `folder` on port 80 as a gated model on Hugging Face."""
-
-    class Handler(http.server.BaseHTTPRequestHandler):
-        def answer(self):
-            path, data, headers = Path(folder, self.path.rpartition("/")[2]), b"", {"X-Repo-Commit": "c" * 40}
-            if self.headers["Authorization"] != f"Bearer {token}":
-                status, headers["X-Error-Code"] = 403, "GatedRepo"
-            elif not path.is_file():
-                status, headers["X-Error-Code"] = 404, "EntryNotFound"
-            else:
-                status, data = 200, path.read_bytes()
-                headers["ETag"] = hashlib.sha1(data).hexdigest()
-                if wanted := self.headers["Range"]:
-                    first, last = map(int, wanted.removeprefix("bytes=").split("-"))
-                    status, data = 206, data[first : last + 1]
-            self.send_response_only(status)
-            for name, value in (headers | {"Content-Length": len(data)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(data if self.command == "GET" else b"")
-
-        do_GET = do_HEAD = answer
-
-    server = http.server.ThreadingHTTPServer(("", 80), Handler)
-    print(flush=True)
-    server.serve_forever()
+def be_the_store(folder, token=None):
+    """Serves `folder` on port 80, as a model on Hugging Face and in a bucket."""
+    with MockStore(Path(folder), token, address=("", 80)):
+        print(flush=True)
+        sys.stdin.read()
 
 
 if __name__ == "__main__":

@@ -28,7 +28,11 @@ def in_format(format, **changes):
 @and_fused_ep
 def test_every_path_rounds_its_routed_experts_and_leaves_a_float_shared_one_exact(path):
     spec = in_format(INT8, shared=ExpertSpec(128))
-    plan, host, x = plan_on("attn_dp=2", spec, replace(path, activations="int8")), random_layer(spec), random_tokens(16, spec)
+    plan, host, x = (
+        plan_on("attn_dp=2", spec, replace(path, activations="int8")),
+        random_layer(spec),
+        random_tokens(16, spec),
+    )
     error = reference.row_error(moe(x, shard_weights(host, plan), plan), reference.layer(x, host, spec))
     assert 1e-3 < error < TOLERANCE["int8"] / 2
     assert plan.kernel.name.endswith("with int8 activations")

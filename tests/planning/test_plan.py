@@ -1,18 +1,19 @@
 import importlib.util
 import json
 import subprocess
-from dataclasses import fields
+from dataclasses import fields, replace
 
 import pytest
 
 from moe_cluster.cli.plan import render
+from moe_cluster.formats import WeightFormat
 from moe_cluster.planning.capacity import Question, lay_out
 from moe_cluster.planning.chips import CHIPS, MACHINES, Slice, slice_of
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
 from moe_cluster.planning.feeding import Engines, feed
 from moe_cluster.planning.host_path import HostPath
 from moe_cluster.planning.layout import weight_bytes
-from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
+from moe_cluster.spec import ExpertSpec, Formats, LayerSpec, MeshShape, Routing
 from tests.service import COMMAND
 
 needs_libtpu = pytest.mark.skipif(not importlib.util.find_spec("libtpu"), reason="libtpu is not installed")
@@ -202,3 +203,17 @@ def test_a_slice_is_recognised_from_its_devices(name):
 
 def test_slices_run_from_the_smallest_up():
     assert [slice.chips for slice in CHIPS["v7x"].slices()[:7]] == [4, 8, 16, 32, 64, 128, 192]
+
+
+def test_rounded_activations_halve_the_compute_where_the_chip_and_the_weights_allow():
+    def compute(chip, format, activations):
+        spec = replace(SPEC, experts=ExpertSpec(1536, formats=Formats.all(format)))
+        return estimate(Deployment(spec, Slice.parse(chip), MeshShape(attn_dp=16), activations), FUSED, 8192).compute
+
+    for chip, format, activations, gain in [
+        ("v6e:4x4", WeightFormat("int8"), "int8", 2),
+        ("v7x:2x2x2", WeightFormat("fp8"), "fp8", 2),
+        ("v7x:2x2x2", WeightFormat("fp8", 128), "fp8", 1),
+        ("v6e:4x4", WeightFormat("fp8"), "fp8", 1),
+    ]:
+        assert compute(chip, format, None) == gain * compute(chip, format, activations)

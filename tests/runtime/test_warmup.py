@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import threading
+import time
+from types import SimpleNamespace
 
 import jax
 import pytest
 
-from moe_cluster import ClusterError
+from moe_cluster import ClusterError, ConfigError, InternalError
 from moe_cluster.checkpoint import ModelOptions, open_model
 from moe_cluster.kernels.tpu.grouped import PallasKernel
 from moe_cluster.layer import Choices, forward, plan
@@ -18,6 +21,7 @@ from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFaile
 from moe_cluster.runtime.warmup.host import Warmup
 from moe_cluster.runtime.warmup.tuning_cache import TuningCache
 from moe_cluster.spec import MeshShape
+from moe_cluster.wire.steps import Step
 from tests import census, reference
 from tests.checkpoints import write_tiny
 from tests.layer.test_suite import AWKWARD, BLOCKS
@@ -27,9 +31,9 @@ GATHER, ALL_TO_ALL = Path("gmm_ep", "gather"), Path("gmm_ep", "all_to_all")
 
 
 class OneHost:
-    def __init__(self, folder, choices=Choices(), mesh="attn_dp=2", seconds=None, layer=0):
+    def __init__(self, folder, choices=Choices(), mesh="attn_dp=2", seconds=None, layer=0, quantize=None):
         shape = MeshShape.parse(mesh)
-        model = open_model(folder, ModelOptions(layers=(layer,)))
+        model = open_model(folder, ModelOptions(layers=(layer,), quantize=quantize))
         self.runtime = Runtime(
             model, RuntimeOptions(shape, choices, max_batch_tokens=16), jax.devices()[: shape.devices]
         )
@@ -85,7 +89,7 @@ def test_the_slowest_host_decides_and_later_starts_reuse_the_results(folder, tmp
 
     first.calls.clear()
     first.start(tmp_path, choices)  # a new generation
-    assert first.calls == ["load", "compile", "adopt"]
+    assert first.calls == ["candidates", "compile", "load", "adopt"]
 
     first.calls.clear()
     assert first.start(tmp_path).chosen == choices.chosen  # a new service
@@ -179,5 +183,51 @@ def test_only_auto_falls_back_when_pallas_does_not_compile(folder, tmp_path, mon
         assert not host.start(tmp_path).excluded
         assert host.runtime.sharding.plan.kernel.name.startswith("xla (because pallas did not compile for layer 0")
     else:
-        with pytest.raises(NotImplementedError):
+        with pytest.raises(ClusterError, match="did not compile: NotImplementedError: Mosaic"):
             host.start(tmp_path)
+        assert "load" not in host.calls
+
+
+def test_a_path_that_does_not_compile_costs_no_second_load(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(forward, "all_to_all_experts", None)
+    host = OneHost(folder)
+    assert host.start(tmp_path).excluded[ALL_TO_ALL].startswith("did not compile")
+    assert (host.runtime.paths, host.calls.count("load")) == ({16: GATHER}, 1)
+
+
+def test_rounded_activations_pass_the_check_and_a_lost_row_still_does_not(tmp_path, broken_all_to_all):
+    write_tiny("qwen2_moe", tmp_path)
+    host = OneHost(tmp_path, Choices(activations="int8"), quantize="int4")
+    assert list(host.start(tmp_path / "cache").excluded) == [ALL_TO_ALL]
+
+
+def test_an_accelerator_needs_room_for_a_step_and_a_moving_layer(folder, monkeypatch):
+    runtime = OneHost(folder).runtime
+    weights = runtime.weights.bytes_per_device  # of its one layer
+
+    def require_room(limit, moves):
+        device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": limit}, device_kind="TPU v6 lite")
+        monkeypatch.setattr(runtime.sharding, "tokens", SimpleNamespace(addressable_devices=[device]))
+        runtime.require_room(moves)
+
+    require_room(2 * weights, moves=False), require_room(3 * weights, moves=True)
+    for limit, moves in ((weights + 1, False), (2 * weights + 1, True)):
+        with pytest.raises(ConfigError, match="for a step's buffers and a moving layer"):
+            require_room(limit, moves)
+
+
+def test_a_move_that_hangs_ends_in_time_and_is_never_swapped_in(folder):
+    runtime = Runtime(
+        model := open_model(folder), RuntimeOptions(MeshShape(attn_dp=2), move_seconds=0.2), jax.devices()[:2]
+    )
+    runtime.load(0, model.reader(0))
+    release = threading.Event()
+    hanging = SimpleNamespace(reader=lambda layer: release.wait() and model.reader(layer))
+    with pytest.raises(ClusterError, match=r"did not read layer 0 within 0\.2 s"):
+        runtime.prepare_weights(0, hanging, 1)
+    with pytest.raises(ClusterError, match="still reading"):
+        runtime.prepare_weights(0, model, 1)
+    release.set()
+    time.sleep(0.5)
+    with pytest.raises(InternalError, match="has not prepared"):
+        runtime.start(Step(0, "router", 16, 1), {})

@@ -9,6 +9,7 @@ import sys
 import urllib.request
 from contextlib import suppress
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from benchmarks.stores import MockStore
 from tests.checkpoints import GRANITE
 from tests.service import Service, wait_until
 from tests.vllm.engine import pairs_computed
@@ -109,3 +111,15 @@ def test_vllm_serve_answers_through_the_service(service):
     assert "Paris" in reply["choices"][0]["text"]
     # Every token but the last one generated passes through 24 layers, and 8 experts in each.
     assert pairs_computed(service) - before == (reply["usage"]["total_tokens"] - 1) * 24 * 8
+
+
+def test_from_the_hub_vllm_downloads_no_experts_and_then_starts_offline(service, tmp_path):
+    with MockStore(folder := Path(snapshot_download(GRANITE))) as hub:
+        settings = SETTINGS | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "HF_ENDPOINT": hub.url, "HF_HOME": str(tmp_path)}
+        command = [sys.executable, "-m", "tests.vllm.granite", service.address, file := tmp_path / "result.npz"]
+        for offline in "01":
+            subprocess.run(command, env=os.environ | settings | {"HF_HUB_OFFLINE": offline}, check=True)
+            assert "Paris" in str(np.load(file)["text"])
+    share = sum(hub.sent) / sum(file.stat().st_size for file in folder.glob("*.safetensors"))
+    print(f"vLLM downloaded {share:.1%} of the checkpoint")
+    assert 0.05 < share < 0.15

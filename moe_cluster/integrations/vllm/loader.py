@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ import moe_cluster
 from moe_cluster.calls import Experts, router_fingerprint
 from moe_cluster.errors import ConfigError, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer
+from moe_cluster.integrations.download import without_experts
 from moe_cluster.integrations.same_weights import require_same_experts
 from moe_cluster.integrations.vllm import ADDRESS, LOCAL, REQUIREMENT, settings
 from moe_cluster.integrations.vllm.method import ClusterMethod
@@ -24,6 +26,7 @@ _FORMATS = ("auto", "hf", "safetensors", "dummy")
 _EXPERT_TENSOR = re.compile(
     r"\b(?:layers|blocks)\.(\d+)\.(?:(?:\w+\.)?experts|block_sparse_moe\.(?:in|out)put_linear|moe\.(?:gate|up|down)_proj)\."
 )
+_SNAPSHOT = re.compile(r"/models--([^/]+)/snapshots/([0-9a-f]{40})/?$")
 _ACTIVATIONS = {"swigluoai_uninterleave": "swigluoai", "swiglustep": "silu_clamp", "situ": "softcap"}  # by vLLM's names
 _ROUTER_TENSOR = re.compile(r"\blayers\.(\d+)\.\w+\.(?:gate|router|router\.layer)\.weight$")
 
@@ -38,6 +41,7 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
         self._methods: dict[int, ClusterMethod] = {}
         self._stage = range(0)  # the layers that this pipeline stage builds
         self._built = False
+        self._files: dict[str, str] = {}  # by a model's name: what is loaded in its place
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
         self._built = True
@@ -59,16 +63,20 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
         if self.load_config.load_format == "dummy":
             model_loader.DummyModelLoader(self.load_config).load_weights(model, model_config)
         else:
+            name, remote = model_config.model, self._methods and self._address != LOCAL
+            hub = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
+            files = self._files[name] = (_without_experts(name, hub) if remote else None) or name
             super().load_weights(model, model_config)
-            if self._methods and self._address != LOCAL:
-                hub = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
-                require_same_experts(self._served, self._methods, model_config.model, **hub)
+            if remote:
+                require_same_experts(self._served, self._methods, name, files, **hub)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """Tensors are memory-mapped, so one that is passed over is never read; nor is a file of nothing else."""
         if not self._built:
             raise ConfigError("the moe-cluster plugin cannot reload weights: the service would keep the old experts")
         unused = source.is_unused_weight or (lambda name: False)
+        if not source.subfolder:
+            source = replace(source, model_or_path=self._files.get(source.model_or_path, source.model_or_path))
         source = replace(source, is_unused_weight=lambda name: self._is_elsewhere(name) or unused(name))
         for name, tensor in super()._get_weights_iterator(source):
             if not self._is_elsewhere(name):
@@ -118,6 +126,13 @@ def install(address: str) -> None:
     require_private_names(model_loader.DefaultModelLoader, "_get_weights_iterator", library=REQUIREMENT)
     loaders = model_loader._LOAD_FORMAT_TO_MODEL_LOADER
     loaders.update(dict.fromkeys(loaders, partial(ExpertlessLoader, address)))
+
+
+def _without_experts(name: str, hub: dict[str, Any]) -> str | None:
+    """Offline, vLLM has put the cache's folder in place of the model's name, and that folder may hold no weights."""
+    if (cached := _SNAPSHOT.search(name)) and not any(Path(name).glob("*.safetensors")):
+        name, hub = cached[1].replace("--", "/"), hub | {"revision": cached[2]}
+    return without_experts(name, **hub)
 
 
 def _moe_layers(model: torch.nn.Module) -> list[Any]:

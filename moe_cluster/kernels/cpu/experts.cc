@@ -90,13 +90,17 @@ void run(const Job& job, Work& work, const Stages& stages, const Team& team) {
       pairs += wave[count].count;
     }
     if (job.copies) team.parallel_for(count, [&](int group) { stages.copy_rows(job, wave[group]); });
-    // Enough tasks to even the threads out, and no more: a task's first panel arrives without prefetch.
+    // Enough tasks to even the threads out, and no more: a task's first panel may arrive without prefetch.
     const int panels = job.up.panels, parts = std::min(panels, (6 * team.threads + count - 1) / count);
     team.parallel_for(count * parts, [&](int task) {
-      const int part = task % parts;
-      stages.gate_and_up(job, wave[task / parts], panels * part / parts, panels * (part + 1) / parts);
+      const int part = task % parts, next = std::min(task + team.threads, count * parts - 1);
+      const int64_t then = int64_t{wave[next / parts].slot} * panels + panels * (next % parts) / parts;
+      stages.gate_and_up(job, wave[task / parts], panels * part / parts, panels * (part + 1) / parts, then);
     });
-    team.parallel_for(job.down.panels, [&](int panel) { stages.down(job, wave, count, panel); });
+    team.parallel_for(job.down.panels, [&](int panel) {
+      const int next = std::min(panel + team.threads, job.down.panels - 1);
+      stages.down(job, wave, count, panel, int64_t{wave[0].slot} * job.down.panels + next);
+    });
   }
   for_each_row(stages.store_row);
 }

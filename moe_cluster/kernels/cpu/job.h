@@ -60,8 +60,9 @@ struct Job {
 struct Stages {
   void (*load_row)(const Job&, int row);
   void (*copy_rows)(const Job&, const Group&);
-  void (*gate_and_up)(const Job&, const Group&, int first_panel, int end_panel);
-  void (*down)(const Job&, const Group* groups, int count, int panel);
+  // `then` is the panel, counted over all slots, that this thread will probably want next.
+  void (*gate_and_up)(const Job&, const Group&, int first_panel, int end_panel, int64_t then);
+  void (*down)(const Job&, const Group* groups, int count, int panel, int64_t then);
   void (*store_row)(const Job&, int row);
   // Adds x[rows][hidden] * weight[hidden][outputs] to `out`.
   void (*project)(const float* x, int rows, int hidden, const float* weight, int outputs, float* out);

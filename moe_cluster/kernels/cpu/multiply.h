@@ -23,6 +23,18 @@ constexpr int tile_vectors(int rows) {
   return vectors;
 }
 
+// Asks for a panel, line by line, in several runs side by side: memory gives those faster than it gives one.
+struct Prefetcher {
+  static constexpr int kRuns = 4;
+  const uint8_t* at;
+  int64_t apart;
+
+  MOE_INLINE void next_lines() {
+    MOE_UNROLL for (int run = 0; run < kRuns; ++run) __builtin_prefetch(at + run * apart, 0, 2);
+    at += kLine;
+  }
+};
+
 struct Chunk {
   const uint8_t* weights;
   const uint8_t* ahead;  // what to prefetch meanwhile
@@ -169,6 +181,8 @@ struct Panel {
   const int8_t* zero_points(int block) const {
     return of.zero_points + index * (of.panel_scale_bytes / scale_bytes(of.scale)) + block * kPanel;
   }
+  // From the place that keeps pace with reading another panel at `offset`.
+  Prefetcher prefetcher(int64_t offset) const { return {values() + offset / Prefetcher::kRuns, of.panel_bytes / Prefetcher::kRuns}; }
   Floats bias(int column) const { return of.bias ? load<Floats>(of.bias + index * kPanel + column) : Floats{}; }
 };
 

@@ -17,17 +17,17 @@ constexpr int kInlineRows = 4;  // More rows than this share weights that were d
 // A run of blocks, whose weights stay in L1 while all rows pass them.
 struct Span {
   const uint8_t* weights;
-  const uint8_t* ahead;  // what to prefetch meanwhile
+  Prefetcher ahead;
   int blocks, block;
   int64_t offset;  // of its first block, in a row
   const float* scales[kSpanBlocks];      // each [kPanel]
   const uint32_t* centres[kSpanBlocks];  // likewise, if there are zero points
 };
 
-// Decoding takes as many registers as two more rows would.
+// Decoding needs registers of its own, so those tiles are narrower. A lone row reads its weights straight through.
 template <class Format>
 constexpr int integer_tile_vectors(int rows) {
-  return tile_vectors(std::is_same_v<Format, ReadyCodes<typename Format::Operands>> ? rows : rows < 3 ? 3 : kTileRows);
+  return tile_vectors(std::is_same_v<Format, ReadyCodes<typename Format::Operands>> || rows == 1 ? rows : rows < 3 ? 3 : kTileRows);
 }
 
 // A `Block` of 0 stands for any size.
@@ -36,10 +36,12 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
   using Kind = typename Format::Operands;
   constexpr bool kReady = std::is_same_v<Format, ReadyCodes<Kind>>;
   constexpr int kVectors = integer_tile_vectors<Format>(Rows);
+  constexpr int kPasses = kPanel / (kVectors * kLanes);
   const int block = Block ? Block : span.block, steps = block / Format::kInputs;
   const uint8_t* rows[Rows];
   MOE_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = reinterpret_cast<const uint8_t*>(row_list[r]);
-  const uint8_t *weights = span.weights, *ahead = span.ahead;
+  const uint8_t* weights = span.weights;
+  Prefetcher ahead = span.ahead;
   int64_t at = span.offset;
   for (int b = 0; b < span.blocks; ++b, weights += steps * kStepBytes, at += block_bytes<Kind>(block)) {
     const float* const scales = span.scales[b];
@@ -50,9 +52,7 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
         MOE_UNROLL for (int v = 0; v < kVectors; ++v)
           sums[r][v] = Format::Operands::kValueBytes == 1 ? Words{} + load<uint32_t>(rows[r] + at + 4) : Words{};
       _Pragma("GCC unroll 8") for (int step = 0; step < steps; ++step) {
-        if constexpr (!kReady) {
-          MOE_UNROLL for (int line = 0; line < 4 * kVectors * kLanes; line += kLine, ahead += kLine) __builtin_prefetch(ahead);
-        }
+        if (!kReady && (Block && steps >= kPasses ? step % kPasses == 0 : column == 0)) ahead.next_lines();
         const uint8_t* const stored = weights + step * kStepBytes + 4 * column;
         const auto operand = [&](int v, int part) {
           return Format::part(load<Words>(stored + 4 * v * kLanes), part, centres + column + v * kLanes);
@@ -106,7 +106,7 @@ void add_decoded_span(Span span, const float* const* rows, int count, float* out
   const int steps = span.block / Format::kInputs;
   for (int b = 0, step = 0; b < span.blocks; ++b) {
     for (; step < (b + 1) * steps; ++step) {
-      MOE_UNROLL for (int line = 0; line < kStepBytes; line += kLine) __builtin_prefetch(span.ahead + step * kStepBytes + line, 0, 2);
+      span.ahead.next_lines();
       MOE_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
         const Words stored = load<Words>(span.weights + step * kStepBytes + 4 * column);
         MOE_UNROLL for (int part = 0; part < Format::kParts; ++part)
@@ -137,8 +137,8 @@ void multiply_integers(Panel panel, Panel next, const float* const* rows, int co
   alignas(kLine) uint32_t centres[kSpanBlocks][kPanel];
   __builtin_memset(out, 0, 4 * count * kPanel);
   for (int first = 0, blocks = of.inputs / block; first < blocks; first += most) {
-    const int64_t offset = int64_t{first} * stored_bytes, ahead = offset + most * stored_bytes, past_end = ahead - of.panel_bytes;
-    Span span{panel.values() + offset, past_end < 0 ? panel.values() + ahead : next.values() + past_end,
+    const int64_t offset = int64_t{first} * stored_bytes;
+    Span span{panel.values() + offset, next.prefetcher(offset),
               blocks - first < most ? blocks - first : most, block, int64_t{first} * block_bytes<Kind>(block)};
     for (int b = 0, own = -1, group = first * block / of.block, left = of.block - first * block % of.block; b < span.blocks; ++b) {
       if (b == 0 || left == 0) {

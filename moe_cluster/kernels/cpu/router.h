@@ -6,25 +6,36 @@
 namespace moe {
 namespace {
 
-template <int Rows>
-void project_rows(const float* x, int hidden, const float* weight, int outputs, float* out) {
-  int column = 0;
-  for (; column + 2 * kLanes <= outputs; column += 2 * kLanes) {
-    Floats sums[Rows][2] = {};
+// Returns the first column that is left. Each column's sum has the same order, whatever the tile's shape.
+template <int Rows, int Vectors>
+MOE_INLINE int project_columns(const float* x, int hidden, const float* weight, int outputs, float* out, int column) {
+  for (; column + Vectors * kLanes <= outputs; column += Vectors * kLanes) {
+    Floats sums[Rows][Vectors] = {};
     for (int64_t input = 0; input < hidden; ++input) {
       const float* line = weight + input * outputs + column;
-      __builtin_prefetch(line + 32 * outputs), __builtin_prefetch(line + 32 * outputs + kLanes);
+      MOE_UNROLL for (int at = 0; at < Vectors * kLanes; at += 16) __builtin_prefetch(line + 32 * outputs + at);
       MOE_UNROLL for (int r = 0; r < Rows; ++r)
-        MOE_UNROLL for (int v = 0; v < 2; ++v)
+        MOE_UNROLL for (int v = 0; v < Vectors; ++v)
           sums[r][v] = multiply_add(splat(x[r * hidden + input]), load<Floats>(line + v * kLanes), sums[r][v]);
     }
     MOE_UNROLL for (int r = 0; r < Rows; ++r) {
-      MOE_UNROLL for (int v = 0; v < 2; ++v) {
+      MOE_UNROLL for (int v = 0; v < Vectors; ++v) {
         float* total = out + r * outputs + column + v * kLanes;
         store(total, load<Floats>(total) + sums[r][v]);
       }
     }
   }
+  return column;
+}
+
+template <int Rows>
+void project_rows(const float* x, int hidden, const float* weight, int outputs, float* out) {
+  int column = 0;
+  if constexpr (Rows == 1) {  // A lone row waits for memory, so it makes as few passes as it can.
+    column = project_columns<1, 8>(x, hidden, weight, outputs, out, column);
+    column = project_columns<1, 4>(x, hidden, weight, outputs, out, column);
+  }
+  column = project_columns<Rows, 2>(x, hidden, weight, outputs, out, column);
   for (; column < outputs; ++column) {
     float sums[Rows] = {};
     for (int64_t input = 0; input < hidden; ++input)

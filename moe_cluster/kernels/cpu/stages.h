@@ -98,7 +98,7 @@ void copy_rows(const Job& job, const Group& group) {
   }
 }
 
-void gate_and_up(const Job& job, const Group& group, int first_panel, int end_panel) {
+void gate_and_up(const Job& job, const Group& group, int first_panel, int end_panel, int64_t then) {
   const bool pairs = in_pairs(job), gated = job.gate.values;
   const float *gate_rows[kGroupRows], *up_rows[kGroupRows];
   alignas(kLine) float gates[kGroupRows][kPanel], ups[kGroupRows][kPanel];
@@ -107,7 +107,7 @@ void gate_and_up(const Job& job, const Group& group, int first_panel, int end_pa
     const int64_t index = int64_t{group.slot} * job.up.panels + panel;
     const Panel gate{job.gate, index}, up{job.up, index};
     if (gated) multiply(job, gate, up, gate_rows, group.count, gates[0]);
-    multiply(job, up, Panel{gated ? job.gate : job.up, index + (panel + 1 < end_panel)}, up_rows, group.count, ups[0]);
+    multiply(job, up, Panel{gated ? job.gate : job.up, panel + 1 < end_panel ? index + 1 : then}, up_rows, group.count, ups[0]);
     for (int r = 0; r < group.count; ++r) {
       const float factor = job.gates_on_input ? group.pairs[r].gate : 1;
       float* to = job.activations + (group.first + r) * job.activation_stride;
@@ -130,7 +130,7 @@ void gate_and_up(const Job& job, const Group& group, int first_panel, int end_pa
 }
 
 // One thread owns a panel of every row's sum, so it needs no lock, and adds the slots in their order.
-void down(const Job& job, const Group* groups, int count, int panel) {
+void down(const Job& job, const Group* groups, int count, int panel, int64_t then) {
   const float* rows[kGroupRows];
   alignas(kLine) float out[kGroupRows][kPanel];
   const auto panel_of = [&](int g) { return Panel{job.down, int64_t{groups[g].slot} * job.down.panels + panel}; };
@@ -138,7 +138,7 @@ void down(const Job& job, const Group* groups, int count, int panel) {
     const Group& group = groups[g];
     const Panel weights = panel_of(g);
     for (int r = 0; r < group.count; ++r) rows[r] = job.activations + (group.first + r) * job.activation_stride;
-    multiply(job, weights, panel_of(g + 1 < count ? g + 1 : g), rows, group.count, out[0]);
+    multiply(job, weights, g + 1 < count ? panel_of(g + 1) : Panel{job.down, then}, rows, group.count, out[0]);
     for (int r = 0; r < group.count; ++r) {
       const float factor = job.gates_on_input ? 1 : group.pairs[r].gate;
       float* sum = sums_at(job, panel, group.pairs[r].row);

@@ -27,7 +27,9 @@ _Projection = _struct(
     (c_int64, "panel_bytes panel_scale_bytes"),
     (c_void_p, "values scales bias zero_points factors order"),
 )
-_Stack = _struct((_Projection, "gate up down"), (c_int32, "activation gates_on_input integers slots"), (c_float, "alpha limit"))
+_Stack = _struct(
+    (_Projection, "gate up down"), (c_int32, "activation gates_on_input integers slots"), (c_float, "alpha limit")
+)
 _Router = _struct(
     (c_void_p, "weight bias selection_bias shared_gate slot_of_expert"),
     (c_int32, "experts top_k softmax select_first renormalize groups top_groups top2_sum"),

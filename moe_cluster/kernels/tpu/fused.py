@@ -107,7 +107,9 @@ def run_round(
         _same: Ref, round: Round, weights: ExpertWeights[Ref], tokens: Ref, returns: Ref, inbox: Ref, *state: Ref
     ) -> None:
         exchange = _Exchange(config, round.manifest, tokens, inbox, returns, *state)
-        run_experts(round.work, weights, exchange, Recipe(config.spec, config.tiles, config.kernel.product(config.spec)))
+        run_experts(
+            round.work, weights, exchange, Recipe(config.spec, config.tiles, config.kernel.product(config.spec))
+        )
         exchange.close()
         _sum_returns(returns, tokens, round.manifest, config.rows_per_token)
 

@@ -1,6 +1,6 @@
 """Decides, once for all hosts, which path serves each bucket. No path is trusted unmeasured.
 
-load ▶ check the plausible paths ▶ time them ▶ check every program of the winners ▶ adopt
+compile the plausible paths ▶ load ▶ check them ▶ time them ▶ check every program of the winners ▶ adopt
 """
 
 import logging
@@ -47,13 +47,13 @@ class PathChoices:
 
 
 async def warm_up(hosts: Hosts, choices: PathChoices, cache_dir: str) -> None:
-    parts = await hosts.each(Warmup.load, not choices.chosen)
+    candidates, *_ = await hosts.each(Warmup.candidates)
     if choices.chosen:
-        await hosts.each(Warmup.compile, _programs(choices.chosen))
+        if complaint := next(filter(None, await hosts.each(Warmup.compile, _programs(choices.chosen))), None):
+            raise ClusterError(f"a program that has served before did not compile: {complaint}")
+        await hosts.each(Warmup.load, False)
     else:
-        candidates, *_ = await hosts.each(Warmup.candidates)
-        expected = {layer: Expected.of(own[layer] for own in parts) for layer in parts[0]}
-        choices.chosen = await _Selection(hosts, choices, candidates, expected).run(cache_dir)
+        choices.chosen = await _Selection(hosts, choices, candidates).run(cache_dir)
     await hosts.each(Warmup.adopt, {bucket: path for bucket, (path, _) in choices.chosen.items()})
 
 
@@ -66,12 +66,17 @@ class _Selection:
     hosts: Hosts
     choices: PathChoices
     candidates: Candidates
-    expected: dict[int, Expected]
+    expected: dict[int, Expected] = field(default_factory=dict)
+    compiled: set[Program] = field(default_factory=set)
     passed: set[Program] = field(default_factory=set)
 
     async def run(self, cache_dir: str) -> dict[int, tuple[Path, str]]:
         cache = TuningCache(cache_dir, self.candidates.key)
         timings = cache.read()
+        while not await self._compile(self._certain_programs(timings)):
+            pass
+        parts = await self.hosts.each(Warmup.load, True)
+        self.expected = {layer: Expected.of(own[layer] for own in parts) for layer in parts[0]}
         while True:  # each turn that does not return has excluded a path
             rivals = {bucket: self._rivals(bucket) for bucket in self.candidates.paths}
             untimed = {
@@ -88,6 +93,28 @@ class _Selection:
             chosen = {bucket: self._choose(bucket, paths, timings.get(bucket, {})) for bucket, paths in rivals.items()}
             if await self._check(_programs(chosen)):
                 return chosen
+
+    def _certain_programs(self, timings: Mapping[int, Mapping[Path, float]]) -> list[Program]:
+        """Those that are needed whatever the timings will be. They come first, so that a failure costs no load."""
+        programs = []
+        for bucket in self.candidates.paths:
+            paths, known = self._rivals(bucket), timings.get(bucket, {})
+            if len(paths) == 1 or set(paths) <= set(known):
+                programs += _programs({bucket: self._choose(bucket, paths, known)})
+            else:
+                programs += [Program(bucket, "router", path) for path in paths]
+        return programs
+
+    async def _compile(self, programs: Iterable[Program]) -> bool:
+        """Returns False as soon as a path does not compile, and excludes that path."""
+        due = [program for program in programs if program not in self.compiled]
+        for path in dict.fromkeys(path for _, _, path in due):
+            own = [program for program in due if program.path == path]
+            if complaint := next(filter(None, await self._on_path(path, self.hosts.each(Warmup.compile, own))), None):
+                self._exclude(path, f"did not compile: {complaint}")
+                return False
+            self.compiled.update(own)
+        return True
 
     def _rivals(self, bucket: int) -> list[Path]:
         left = {path: cost for path, cost in self.candidates.paths[bucket].items() if path not in self.choices.excluded}
@@ -115,17 +142,17 @@ class _Selection:
         return seconds
 
     async def _check(self, programs: Iterable[Program]) -> bool:
-        """Returns False as soon as a path gives a wrong answer, and excludes that path."""
+        """Returns False as soon as a path fails to compile or gives a wrong answer, and excludes that path."""
         due = [program for program in programs if program not in self.passed]
-        for path in dict.fromkeys(path for _, _, path in due):
-            own = [program for program in due if program.path == path]
-            await self._on_path(path, self.hosts.each(Warmup.compile, own))
-            for program in own:
-                error = max(await self._on_path(path, self.hosts.each(Warmup.check, program, self.expected)))
-                if error > self.candidates.tolerance:
-                    self._exclude(path, f"was wrong by {error:.2g} of a row's length at {program.bucket} tokens")
-                    return False
-                self.passed.add(program)
+        if not await self._compile(due):
+            return False
+        for program in due:
+            path = program.path
+            error = max(await self._on_path(path, self.hosts.each(Warmup.check, program, self.expected)))
+            if error > self.candidates.tolerance:
+                self._exclude(path, f"was wrong by {error:.2g} of a row's length at {program.bucket} tokens")
+                return False
+            self.passed.add(program)
         return True
 
     async def _on_path(self, path: Path, call: Awaitable[T]) -> T:

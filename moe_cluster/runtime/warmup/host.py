@@ -16,10 +16,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from moe_cluster.errors import one_line
 from moe_cluster.planning.cost import Path
 from moe_cluster.planning.layout import usable_cores
 from moe_cluster.runtime.warmup import probe
 from moe_cluster.spec import SOURCES, Source
+from moe_cluster.weights import LayerReader
 from moe_cluster.wire.steps import Step, shard_rows
 
 if TYPE_CHECKING:
@@ -57,6 +59,8 @@ class Warmup:
         self._timed_layers = itertools.cycle([layer for layer in plans if plans[layer] is self._sharding.plan])
 
     def candidates(self) -> Candidates:
+        """It comes first, since it settles the kernel."""
+        self._runtime.settle_kernel()
         sharding, plan = self._sharding, self._sharding.plan
         devices = [(d.device_kind, d.process_index, getattr(d, "coords", None)) for d in plan.mesh.devices.flat]
         versions = version("moe-cluster"), version("jax"), plan.mesh.devices.flat[0].client.platform_version
@@ -69,22 +73,31 @@ class Warmup:
     def load(self, with_probe: bool) -> dict[int, probe.Contributions]:
         """Returns this host's parts of the probe's answer, for one layer of each kind."""
         model = self._runtime.model
-        self._runtime.settle_kernel()
-        for done, (layer, spec) in enumerate(model.specs.items()):
-            self.progress = done, len(model.specs)
-            reader = self._models.get(layer, model).reader(layer)
+
+        def reader(layer: int) -> LayerReader:
+            own = self._models.get(layer, model).reader(layer)
             if with_probe and layer in self._sharding.distinct_layers:
-                reader = self._probes[layer] = probe.Probe(reader, spec, self._sharding.plan.fp8_dispatch)
-            self._runtime.load(layer, reader, self._placements.get(layer))
+                own = self._probes[layer] = probe.Probe(own, model.specs[layer], self._sharding.plan.fp8_dispatch)
+            return own
+
+        self.progress = 0, len(model.specs)
+        for done, _ in enumerate(self._runtime.load_all(reader, self._placements), start=1):
+            self.progress = done, len(model.specs)
         self.progress = (0, 0)
         return {layer: found.parts for layer, found in self._probes.items()}
 
-    def compile(self, programs: Sequence[Program]) -> None:
+    def compile(self, programs: Sequence[Program]) -> str | None:
+        """Returns the compiler's complaint, if it has one. That harms no host, and needs no weights."""
         work = [(layer, *program) for layer in self._sharding.distinct_layers for program in programs]
-        with ThreadPoolExecutor(min(8, usable_cores())) as pool:
-            for done, _ in enumerate(pool.map(lambda job: self._runtime.programs.get(*job), work), start=1):
-                self.progress = done, len(work)
-        self.progress = (0, 0)
+        try:
+            with ThreadPoolExecutor(min(8, usable_cores())) as pool:
+                for done, _ in enumerate(pool.map(lambda job: self._runtime.programs.get(*job), work), start=1):
+                    self.progress = done, len(work)
+        except Exception as error:  # Lowering, Mosaic and XLA each raise kinds of their own.
+            return f"{type(error).__name__}: {one_line(error)[:400]}"
+        finally:
+            self.progress = (0, 0)
+        return None
 
     def check(self, program: Program, expected: Mapping[int, probe.Expected]) -> float:
         """Returns the worst row error on this host, with the probe's tokens repeated to fill the bucket."""

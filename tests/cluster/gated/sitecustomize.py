@@ -8,14 +8,14 @@ from pathlib import Path
 if any(argument.endswith("default_worker.py") for argument in sys.orig_argv):
     import ray
 
-    from moe_cluster.runtime.resident import ResidentWeights
+    from moe_cluster.runtime.host import Runtime
 
-    usual = ResidentWeights.require_room
+    usual = Runtime.require_room
 
-    def require_room(*arguments):
+    def require_room(*arguments, **keywords):
         gang = "-".join(ray.get_runtime_context().get_actor_name().split("-")[-3:-1])
         while Path(os.environ["GATES"], gang).exists():
             time.sleep(0.1)
-        usual(*arguments)
+        usual(*arguments, **keywords)
 
-    ResidentWeights.require_room = require_room
+    Runtime.require_room = require_room

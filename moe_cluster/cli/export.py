@@ -1,0 +1,30 @@
+"""Write a checkpoint without its routed experts, for engines, or with its experts quantised."""
+
+import argparse
+from pathlib import Path
+
+from moe_cluster.cli.flags import add_settings
+from moe_cluster.errors import ConfigError, needs_extra
+from moe_cluster.service.config import FLAGS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", help=FLAGS["model"].help)
+    parser.add_argument("folder", metavar="FOLDER", help="a new or empty one")
+    parser.add_argument("--without-experts", action="store_true", help="all that transformers or vLLM keeps")
+    add_settings(parser, ("quantize", "revision"))
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.without_experts == bool(options.quantize):
+        raise ConfigError("give either --without-experts or --quantize FORMAT")
+    if "://" in options.folder:
+        raise ConfigError(f"{options.folder} is not a folder on this machine; export to one, and then upload it")
+    with needs_extra("local"):
+        from moe_cluster.checkpoint import ModelOptions, export, open_model
+        from moe_cluster.checkpoint.writing import new_folder
+
+    with new_folder(folder := Path(options.folder).expanduser()) as draft:
+        model = open_model(options.model, ModelOptions(quantize=options.quantize, revision=options.revision))
+        (export.write_quantised if options.quantize else export.write_without_experts)(model, draft)
+    print(f"wrote {sum(file.stat().st_size for file in folder.iterdir()) / 2**20:,.1f} MiB to {folder}")
