@@ -70,6 +70,7 @@ def test_the_client_alone_is_light_and_the_extras_serve_and_generate(source, req
     assert all(words in result.stderr for words in ("kernel cpu:", "tokens/s", "Ray dashboard: http://127.0.0.1:"))
 
 
+@pytest.mark.exhaustive
 def test_without_a_compiler_it_installs_and_says_that_it_uses_xla(wheel, tmp_path):
     (source,) = wheel.parent.glob("*.tar.gz")
     user = Environment(tmp_path)

@@ -47,7 +47,9 @@ command: [bash, -c]
 - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
 - {name: RAY_USAGE_STATS_REPORT_URL, value: disabled}
 - {name: RAY_COLOR_PREFIX, value: "0"}
+{{- if not .root.Values.cpuHosts }}
 - {name: TPU_LOG_DIR, value: /tmp/tpu_logs}
+{{- end }}
 - {name: RAY_enable_worker_prestart, value: "0"}
 - {name: ENABLE_RUNTIME_UPTIME_TELEMETRY, value: "0"}
 {{- with .own.env }}

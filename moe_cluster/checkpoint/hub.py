@@ -64,6 +64,8 @@ class HubStore:
             return hub.list_repo_files(self.name, revision=self.commit, token=self.token)
 
     def size(self, name: str) -> int | None:
+        if hub.try_to_load_from_cache(self.name, name, revision=self.commit) is hub._CACHED_NO_EXIST:
+            return None
         with _hub_errors(self.where(name)):
             try:
                 # These are small, and needed for the next start to work offline.

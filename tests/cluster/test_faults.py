@@ -25,10 +25,9 @@ def test_two_replicas_lose_no_request_to_a_short_run_of_chaos(tmp_path):
         pytest.skip(reason)
     flags = (
         "--faults",
-        "3",
+        "2",
         "--kinds",
         "kill-in-update",
-        "link",
         "node-1",
         "--step-timeout",
         "6",

@@ -1,5 +1,6 @@
 """`--activations` through a whole layer, and where it is refused."""
 
+import json
 import logging
 from dataclasses import replace
 
@@ -15,7 +16,6 @@ from moe_cluster.layer.plan import round_activations
 from moe_cluster.runtime.warmup.probe import TOLERANCE
 from moe_cluster.spec import ExpertSpec, Formats, MeshShape
 from tests import reference
-from tests.checkpoints import write_tiny
 from tests.layers import and_fused_ep, layer_spec, plan_on, random_layer, random_tokens
 
 INT8, FP8 = WeightFormat("int8"), WeightFormat("fp8")
@@ -40,9 +40,11 @@ def test_every_path_rounds_its_routed_experts_and_leaves_a_float_shared_one_exac
 
 @pytest.mark.parametrize("quantize", ["int8", "int4", "mxfp4", "nvfp4"])
 def test_load_takes_the_option_and_one_device_agrees_with_two(quantize, tmp_path):
-    write_tiny("qwen2_moe", tmp_path)
+    config = {"model_type": "olmoe", "dtype": "float32", "hidden_size": 64, "intermediate_size": 96}
+    config |= {"num_hidden_layers": 1, "num_experts": 8, "num_experts_per_tok": 2}
+    (tmp_path / "config.json").write_text(json.dumps(config))
     exact, one, two = (
-        moe_cluster.load(tmp_path, quantize=quantize, mesh=mesh, activations=activations)
+        moe_cluster.load(tmp_path, load_format="dummy", quantize=quantize, mesh=mesh, activations=activations)
         for mesh, activations in (("data=1", None), ("data=1", "int8"), ("attn_dp=2", "int8"))
     )
     x = np.random.default_rng(0).normal(size=(9, exact.describe().layer(0).hidden)).astype(np.float32)
