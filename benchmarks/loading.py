@@ -85,6 +85,7 @@ def main() -> None:
         store: Any = far.start(sys.executable, "-m", "benchmarks.stores", folder, far.ip, 80, "--delay=0.03", **pipes)
         url = store.stdout.readline().strip()
         own = {"HF_ENDPOINT": url, "HF_HOME": home, "HF_HUB_OFFLINE": "0", "FOLDER": str(folder), "no_proxy": "*"}
+        own["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
         def run(role: str, name: str, devices: int = 4) -> dict[str, Any]:
             env = os.environ | own | bucket_environment(url) | {"JAX_NUM_CPU_DEVICES": str(devices)}

@@ -85,7 +85,8 @@ class _Handler(BaseHTTPRequestHandler):
             self._answer(403, {"X-Error-Code": "GatedRepo"})
         elif path.startswith("/api/"):
             files = [{"type": "file", "path": one.name, "size": 0, "oid": COMMIT} for one in store.folder.iterdir()]
-            self._json(files)
+            about = {"id": "model", "sha": COMMIT, "siblings": [{"rfilename": one["path"]} for one in files]}
+            self._json(files if "/tree/" in path else about)
         elif "/resolve/" in path:
             self._resolve(path.split("/")[-2], file)
         else:

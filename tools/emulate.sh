@@ -30,10 +30,25 @@ arm)
     ;;
 avx512)
     need /usr/include/simde
-    printf '#define SIMDE_ENABLE_NATIVE_ALIASES\n#include <simde/x86/avx512.h>\n' >"$work/immintrin.h"
+    cat >"$work/immintrin.h" <<'HEADER'
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#undef _mm512_madd_epi16  // Debian's SIMDe gives this alias the wrong arguments.
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+// It lacks these two, so each is made of two 256-bit halves.
+static __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
+  const __m256i halves[] = {_mm256_cvtepi8_epi32(bytes), _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))};
+  return _mm512_loadu_si512(halves);
+}
+static __m512 _mm512_cvtph_ps(__m256i bits) {
+  const __m256 halves[] = {_mm256_cvtph_ps(_mm256_castsi256_si128(bits)), _mm256_cvtph_ps(_mm256_extracti128_si256(bits, 1))};
+  return _mm512_loadu_ps(halves);
+}
+HEADER
     cat >"$work/c++" <<SCRIPT
 #!/usr/bin/env bash
-[[ "\$*" != *-mavx512* ]] || set -- "\${@/-m[af]*/-w}" -I"$work" -O1 -DMOE_UNROLL= -DSIMDE_NO_NATIVE
+[[ "\$*" != *-mavx512* ]] || set -- "\${@/#-m[af]*/-w}" -I"$work" -O1 -DMOE_UNROLL= -DSIMDE_NO_NATIVE
 exec c++ "\$@" '-D__builtin_cpu_supports(feature)=true'
 SCRIPT
     chmod +x "$work/c++"

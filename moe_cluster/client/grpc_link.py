@@ -199,6 +199,7 @@ def _options(address: str, server_name: str | None) -> list[tuple[str, Any]]:
         ("grpc.dns_min_time_between_resolutions_ms", 1_000),  # A replaced pod has a new address.
         ("grpc.keepalive_time_ms", 20_000),  # A server that vanishes without a word fails its calls too,
         ("grpc.http2.max_pings_without_data", 0),  # even while they wait for a restart.
+        ("grpc.client_idle_timeout_ms", 8_000),  # Before the server closes an idle connection, which gRPC would log.
         ("grpc.initial_reconnect_backoff_ms", 200),
         ("grpc.max_reconnect_backoff_ms", 2_000),
         ("grpc.use_local_subchannel_pool", 1),  # A new client does not inherit an old one's back-off.

@@ -19,12 +19,12 @@ class HostPath:
 
 # By `benchmarks.service.overhead` and `benchmarks.service.hosts`, on the two cores of docs/performance.md.
 MEASURED = HostPath(
-    request_seconds=300e-6,
-    step_seconds=860e-6,
-    bytes_per_second=355e6,
-    fp8_value_seconds=18e-9,  # the time of `wire.fp8`'s two functions, on 256 rows of 7,168
-    sequencer_seconds=68e-6,
-    sequencer_host_seconds=35e-6,
-    front_end_seconds=68e-6,
+    request_seconds=145e-6,  # A small call takes the sum of these two, the client's part included.
+    step_seconds=145e-6,
+    bytes_per_second=1123e6,
+    fp8_value_seconds=13e-9,  # the time of `wire.fp8`'s two functions, on 256 rows of 7,168, on a 2.0 GHz Xeon
+    sequencer_seconds=350e-6,
+    sequencer_host_seconds=13e-6,
+    front_end_seconds=68e-6,  # These two are for sending every host its rows, and reading its answer.
     front_end_host_seconds=35e-6,
 )
