@@ -27,7 +27,6 @@ from moe_cluster.layer.devices import (
     sum_over,
     tiled,
 )
-from moe_cluster.layer.fused import fused_experts
 from moe_cluster.layer.plan import Plan
 from moe_cluster.layer.ragged import emulated_ragged_all_to_all
 from moe_cluster.planning.traffic import Buffers, all_to_all_buffers
@@ -60,6 +59,8 @@ def all_to_all_experts(
         with jax.named_scope("experts"):
             y = plan.kernel.experts(x, routes, weights, plan.spec.experts)
     elif plan.backend == "fused_ep":
+        from moe_cluster.layer.fused import fused_experts  # Imported here, so that no other path needs Pallas.
+
         with jax.named_scope("experts"):
             y = fused_experts(x, routes, weights, plan)
     else:

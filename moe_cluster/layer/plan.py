@@ -13,8 +13,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from moe_cluster.errors import ConfigError
 from moe_cluster.kernels.contract import Kernel
 from moe_cluster.kernels.cpu.native import NativeKernel
-from moe_cluster.kernels.select import select_kernel
-from moe_cluster.kernels.tpu.grouped import PallasKernel
+from moe_cluster.kernels.select import is_pallas, select_kernel
 from moe_cluster.kernels.tpu.versions import check_interpreter_threads
 from moe_cluster.kernels.xla import XlaKernel
 from moe_cluster.planning import layout
@@ -55,7 +54,7 @@ class Plan:
             raise ConfigError("fused_ep sends rows in the compute dtype; for an FP8 dispatch, use gmm_ep")
         if self.fp8_dispatch and self.spec.latent:
             raise ConfigError("latent experts are sent narrow rows already, and take no FP8 dispatch; leave it out")
-        if self.backend == "fused_ep" and not isinstance(self.kernel, PallasKernel):
+        if self.backend == "fused_ep" and not is_pallas(self.kernel):
             raise ConfigError(f"fused_ep is a Pallas kernel, and cannot use the {self.kernel.name} kernel")
         if self.interpreted and len({device.process_index for device in self.mesh.devices.flat}) > 1:
             raise ConfigError(
@@ -66,7 +65,7 @@ class Plan:
     @property
     def interpreted(self) -> bool:
         """Whether this runs in Pallas's interpreter, whose speed means nothing."""
-        return isinstance(self.kernel, PallasKernel) and self.kernel.interpreted
+        return is_pallas(self.kernel) and self.kernel.interpreted
 
     @property
     def shape(self) -> MeshShape:
@@ -162,7 +161,7 @@ def round_activations(plans: Sequence[Plan], activations: Activations | None) ->
     for plan in plans:
         kernel, formats = plan.kernel, plan.spec.experts.used_formats
         why: str | None = f"the {kernel.name} kernel has no 8-bit arithmetic; the cpu and pallas kernels have"
-        if isinstance(kernel, NativeKernel | PallasKernel):
+        if isinstance(kernel, NativeKernel) or is_pallas(kernel):
             chip = chip_of(plan.mesh.devices.flat[0].device_kind)
             on_cpu = isinstance(kernel, NativeKernel)
             why = why_not_on_cpu(activations, formats) if on_cpu else why_not_on_tpu(activations, formats, chip)

@@ -22,8 +22,7 @@ from jaxtyping import Array, Float
 
 from moe_cluster.kernels.contract import ExpertWeights
 from moe_cluster.kernels.tpu.grouped import PallasKernel
-from moe_cluster.kernels.tpu.pipeline import Recipe, run_experts
-from moe_cluster.kernels.tpu.rows import await_rows
+from moe_cluster.kernels.tpu.pipeline import Recipe, await_rows, run_experts
 from moe_cluster.kernels.tpu.tiles import Tiles, choose_tiles
 from moe_cluster.kernels.tpu.worklist import IN_HBM, IN_SMEM, Cursor, Ref, Worklist, bitmap_words, walk
 from moe_cluster.planning.traffic import Buffers

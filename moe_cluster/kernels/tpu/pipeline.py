@@ -25,7 +25,7 @@ from jaxtyping import Array
 from moe_cluster.kernels.activations import activate
 from moe_cluster.kernels.contract import ExpertWeights, Projection
 from moe_cluster.kernels.tpu.matrices import Product
-from moe_cluster.kernels.tpu.rows import await_rows, fold_in_vmem, unfold_in_vmem
+from moe_cluster.kernels.tpu.rows import fold_in_vmem, unfold_in_vmem
 from moe_cluster.kernels.tpu.stream import Matrices, Ring, Stream
 from moe_cluster.kernels.tpu.tiles import MIN_ROWS, Tiles
 from moe_cluster.kernels.tpu.worklist import Cursor, Ref, Worklist, walk
@@ -296,3 +296,15 @@ def _activate(gate: Array, up: Array | float, activation: Activation) -> Array:
     if activation.name == "gelu":  # JAX's own uses erfc, which Pallas lacks on TPU
         return 0.5 * gate * (1 + lax.erf(gate * 0.5**0.5)) * up
     return activate(gate, up, activation)
+
+
+def await_rows(like: Ref, count: Array, semaphore: Ref) -> None:
+    """Waits for `count` rows at once, however many DMAs carry them: a DMA semaphore counts bytes.
+
+    `like` only lends its shape, and must have that many rows.
+    """
+
+    @pl.when(count > 0)
+    def _() -> None:
+        rows = like.at[pl.ds(0, count)]
+        pltpu.make_async_copy(rows, rows, semaphore).wait()

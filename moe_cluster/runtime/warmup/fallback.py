@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from moe_cluster.errors import one_line
-from moe_cluster.kernels.tpu.grouped import PallasKernel
+from moe_cluster.kernels.select import is_pallas
 from moe_cluster.kernels.xla import XlaKernel
 from moe_cluster.planning.cost import Path
 from moe_cluster.runtime.programs import Programs
@@ -21,7 +21,7 @@ def settle_kernel(sharding: Sharding, programs: Programs, paths: Mapping[int, Pa
     hosts reach the same result.
     """
     plans = [sharding.plans[layer] for layer in sharding.distinct_layers]
-    if not any(isinstance(plan.kernel, PallasKernel) for plan in plans) or plans[0].backend == "fused_ep":
+    if not any(is_pallas(plan.kernel) for plan in plans) or plans[0].backend == "fused_ep":
         return
     if why := _why_not_pallas(sharding, programs, paths):
         log.warning("the slower xla kernel serves, because %s", why)
@@ -34,7 +34,7 @@ def settle_kernel(sharding: Sharding, programs: Programs, paths: Mapping[int, Pa
 def _why_not_pallas(sharding: Sharding, programs: Programs, paths: Mapping[int, Path]) -> str | None:
     for layer in sharding.distinct_layers:
         plan = sharding.plans[layer]
-        if not isinstance(plan.kernel, PallasKernel):
+        if not is_pallas(plan.kernel):
             return f"pallas cannot decode layer {layer}'s {plan.spec.experts.formats}"
         for bucket, path in paths.items():
             try:
