@@ -15,7 +15,7 @@ from moe_cluster.errors import ClusterError, one_line, require_private_names
 
 log = logging.getLogger(__name__)
 
-_JAX = "'jax>=0.10.2,<0.13'"
+_JAX = "'jax>=0.10.2,<=0.12.2'"
 
 
 def join(group: Group, process_id: int, ip: str) -> None:

@@ -1,4 +1,4 @@
-"""Under CI, a test may skip only for want of the hardware or the compiler below. Any other skip is a failure.
+"""Under CI, a test may skip only for want of the hardware or the compilers below. Any other skip is a failure.
 
 `.ci/run` turns this on by naming a file in `CI_OUTCOMES`. Each pytest run adds a line to it for each test, and
 `python tests/skips.py FILE` prints the totals.
@@ -11,7 +11,8 @@ from collections import Counter
 from pathlib import Path
 
 NO_TPU, NO_GPU, NO_LIBTPU = "needs a TPU", "needs a GPU", "libtpu is not installed"
-ALLOWED = re.compile(rf"{NO_TPU}|{NO_GPU}|{NO_LIBTPU}|this CPU lacks (avx2|avx512\w*|amx\w*|neon\w*)")
+NO_TRITON = "this JAX has no Triton backend"
+ALLOWED = re.compile(rf"{NO_TPU}|{NO_GPU}|{NO_LIBTPU}|{NO_TRITON}|this CPU lacks (avx2|avx512\w*|amx\w*|neon\w*)")
 
 
 class SkipGuard:

@@ -15,13 +15,17 @@ from moe_cluster.kernels.select import select_kernel
 from moe_cluster.spec import Activation, ExpertSpec, Formats
 from tests import reference
 from tests.layers import DTYPES, FORMATS, GROUPED_FORMATS, random_expert
+from tests.skips import NO_TRITON
 
 PLATFORM = jax.default_backend()
 BUILDS = {"x86_64": ["avx512_bf16", "avx512_vnni", "avx512", "avx2"]}.get(platform.machine(), ["neon_dot"])
 NATIVE = [f"cpu:{name}" for name in (*BUILDS, "avx512_emulated", "portable")] if PLATFORM == "cpu" else []
 PALLAS = pytest.param("pallas", marks=pytest.mark.slow)
+# By version, so that an import error of our own fails these tests, and does not skip them.
+needs_triton = pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason=NO_TRITON)
 # Off a GPU, test_gpu.py has CI's sample of these.
-TRITON = pytest.param("triton", marks=[] if PLATFORM == "gpu" else [pytest.mark.slow, pytest.mark.exhaustive])
+OFF_GPU = [] if PLATFORM == "gpu" else [pytest.mark.slow, pytest.mark.exhaustive]
+TRITON = pytest.param("triton", marks=[needs_triton, *OFF_GPU])
 KERNELS = ["xla", *NATIVE, PALLAS, TRITON]
 
 

@@ -17,6 +17,8 @@ from moe_cluster.spec import Activation, ExpertSpec, Formats
 from tests.kernels import test_contract as contract
 from tests.layers import GROUPED_FORMATS, layer_spec, plan_on, random_expert
 
+pytestmark = contract.needs_triton
+
 QUANTISED = Formats(WeightFormat("fp8", 128), WeightFormat("int8"), MXFP4)
 EXPERTS = {
     "bfloat16": ExpertSpec(192),
