@@ -10,10 +10,12 @@ BUILD_INPUTS := pyproject.toml constraints.txt setup.py $(wildcard moe_cluster/k
 SLOW := slow and not exhaustive and not tpu
 LAYER_TESTS := tests/kernels tests/layer tests/tpu
 # Only tests need the TPU compiler. It is for x86-64 Linux alone, and not every package index offers it.
-TPU_COMPILER := install --quiet --constraint constraints.txt 'jax[tpu]' \
+# Naming the JAX that is installed keeps pip from changing it in search of another libtpu.
+install_tpu_compiler = $(1)/pip install --quiet "jax[tpu]==$$($(1)/python -c 'import jax; print(jax.__version__)')" \
 	|| echo "warning: libtpu could not be installed, so the TPU kernels will be lowered, and NOT compiled"
 
-.PHONY: demo test test-slow test-slow-layer test-slow-service test-exhaustive test-emulated test-newest tpu-record lint bench stubs
+.PHONY: demo test test-slow test-slow-layer test-slow-service test-exhaustive test-emulated
+.PHONY: test-newest test-newest-service test-newest-layer tpu-record lint bench stubs
 
 demo: $(READY)
 	$(BIN)/moe-cluster generate $(MODEL) "$(PROMPT)"
@@ -37,15 +39,23 @@ test-emulated: $(READY)
 	tools/emulate.sh arm
 	tools/emulate.sh avx512
 
+# As a user installs it: without constraints, so pip takes the newest of everything. Only the test tools are pinned.
 # The newest JAX needs a newer Python. These tests need no torch.
 .venv-newest/.ready: $(BUILD_INPUTS)
-	$(NEWEST_PYTHON) -m venv .venv-newest
-	.venv-newest/bin/pip install --quiet --constraint constraints.txt --editable '.[server]' hypothesis pytest pytest-timeout pytest-xdist
-	@.venv-newest/bin/pip $(TPU_COMPILER)
+	$(NEWEST_PYTHON) -m venv --clear .venv-newest
+	.venv-newest/bin/pip install --quiet --editable '.[server]'
+	.venv-newest/bin/pip install --quiet --constraint constraints.txt hypothesis pytest pytest-timeout pytest-xdist
+	@$(call install_tpu_compiler,.venv-newest/bin)
 	@touch $@
 
-test-newest: .venv-newest/.ready
-	.venv-newest/bin/pytest -q -n $(JOBS) -m "not slow and not tpu or newest" $(LAYER_TESTS) tests/test_dummy.py
+test-newest: test-newest-service test-newest-layer
+
+# This starts Ray, so CI must not run it in the background.
+test-newest-service: .venv-newest/.ready
+	.venv-newest/bin/pytest -q -m newest tests/test_dummy.py
+
+test-newest-layer: .venv-newest/.ready
+	.venv-newest/bin/pytest -q -n $(JOBS) $(LAYER_TESTS)
 
 # After a deliberate change to a TPU kernel, and whenever libtpu installs: see docs/tpu.md.
 tpu-record: $(READY) .venv-newest/.ready
@@ -80,7 +90,7 @@ $(READY): $(BUILD_INPUTS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "moe-cluster needs Python 3.11 or later: set PYTHON")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	@$(BIN)/pip $(TPU_COMPILER)
+	@$(call install_tpu_compiler,$(BIN))
 	@$(BIN)/python -c 'from moe_cluster.kernels.cpu import native; native.is_built() or print("warning:", native.NOT_BUILT)'
 	@touch $@
 

@@ -1,4 +1,4 @@
-"""Needs no torch, so that it also runs on the newest JAX."""
+"""Needs no torch, so that it also runs in `make test-newest`."""
 
 import json
 
