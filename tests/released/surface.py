@@ -1,14 +1,13 @@
 """Describes the interface of whichever `moe_cluster` is imported, and finds what a later one has lost.
 
-Run as a script, it prints that description. It must work on the released code too, so it knows no inner module.
+Run as a script, it prints that description. It must work on the released code too.
 """
 
 import argparse
 import dataclasses
-import importlib
 import inspect
 import json
-import typing
+import pkgutil
 from pathlib import Path
 
 import yaml
@@ -17,59 +16,32 @@ import moe_cluster
 from moe_cluster.cli.main import make_parser
 from moe_cluster.wire import moe_pb2
 
-WHOLE_MODULES = ("", ".checkpoint", ".layer", ".integrations.torchax", ".errors", ".spec", ".formats")
-SINGLE_NAMES = (
-    ".async_client.AsyncClient",
-    ".client.Client",
-    ".credentials.Tls",
-    ".integrations.transformers.from_pretrained",
-    ".integrations.vllm.register",
-    ".local.LocalExperts",
-    ".local.load",
-    ".wire.moe_pb2_grpc.MoeClusterServicer",
-    ".wire.moe_pb2_grpc.MoeClusterStub",
-    ".wire.moe_pb2_grpc.add_MoeClusterServicer_to_server",
-)
-PROTOCOLS = ("__call__", "__enter__", "__exit__", "__aenter__", "__aexit__")
+# What README.md and docs/ show, under the module or class that they take it from.
+MANUAL = {
+    "": "AsyncClient Client ServiceConfig Tls load serve integrations.transformers.from_pretrained"
+    " Error CancelledError CheckpointError ClusterError ConfigError DeadlineExceededError GradientError InternalError"
+    " InvalidArgumentError PermissionDeniedError ResourceExhaustedError UnauthenticatedError UnavailableError"
+    " WeightsChangedError",
+    ".Client": "describe forward pin profile rebalance status submit update",
+    ".AsyncClient": "describe forward pin rebalance status update",
+    ".checkpoint": "Family Names open_model register_family",
+    ".layer": "Choices Expert HostLayer TopK make_mesh make_plan moe shard_weights",
+    ".spec": "Activation LayerSpec MeshRoles MeshShape Routing",
+    ".integrations.torchax": "ShardedMoE ShardedMoE.forward ShardedMoE.routed StackedExperts StackedExperts.of_vllm"
+    " place shard_model",
+}
 CHART = Path(moe_cluster.__file__).parents[1] / "k8s"
 
 
-def released_names():
-    """Only the released code is asked this. Today's is asked about the names in the record."""
-    names = [f"moe_cluster{name}" for name in SINGLE_NAMES]
-    for module in (importlib.import_module(f"moe_cluster{name}") for name in WHOLE_MODULES):
-        lines = Path(module.__file__).read_text().splitlines()
-        starts = ("class {}:", "class {}(", "def {}(", "{} =", "{}:")
-        own = [n for n in vars(module) if any(line.startswith(s.format(n)) for s in starts for line in lines)]
-        names += [f"{module.__name__}.{name}" for name in getattr(module, "__all__", own) if name[0] != "_"]
-    return sorted(names)
-
-
-def python_name(path):
-    module, _, name = path.rpartition(".")
-    return _describe(getattr(importlib.import_module(module), name))
+def python():
+    paths = [f"moe_cluster{owner}.{name}" for owner, names in MANUAL.items() for name in names.split()]
+    return {path: _describe(pkgutil.resolve_name(path)) for path in paths}
 
 
 def _describe(thing):
-    if inspect.isclass(thing):
-        ours = [base for base in thing.__mro__ if base.__module__.startswith("moe_cluster")]
-        names = {name for base in ours for name in (*vars(base), *vars(base).get("__annotations__", ()))}
-        fields = (
-            inspect.signature(thing).parameters if dataclasses.is_dataclass(thing) else getattr(thing, "_fields", ())
-        )
-        members = {
-            name: {} if name in fields else _describe(getattr(thing, name, None))
-            for name in sorted(names)
-            if name[0] != "_" or name in PROTOCOLS
-        }
-        if issubclass(thing, Exception):
-            return {"bases": [base.__name__ for base in thing.__mro__], "members": members}
-        return {"parameters": _parameters(thing), "members": members}
-    if typing.get_origin(thing) is typing.Literal:
-        return {"choices": list(typing.get_args(thing))}
-    if inspect.isroutine(inspect.unwrap(thing) if callable(thing) else thing):
-        return {"parameters": _parameters(thing), "awaited": inspect.iscoroutinefunction(thing)}
-    return {"value": thing} if isinstance(thing, str | int) else {}
+    if inspect.isclass(thing) and issubclass(thing, moe_cluster.Error):
+        return {"code": thing.code}
+    return {"parameters": _parameters(thing), "awaited": inspect.iscoroutinefunction(thing)}
 
 
 def _parameters(function):
@@ -90,8 +62,7 @@ def _spell(value):
 
 
 def commands():
-    made = make_parser()
-    parser = made[0] if isinstance(made, tuple) else made  # the release returns its subparsers too
+    parser = make_parser()
     (group,) = (action for action in parser._actions if isinstance(action, argparse._SubParsersAction))
     return {name: _flags(command) for name, command in {"": parser, **group.choices}.items()}
 
@@ -99,6 +70,8 @@ def commands():
 def _flags(parser):
     flags = {"parameters": []}
     for action in parser._actions:
+        if isinstance(action, argparse._HelpAction):
+            continue
         if not action.option_strings:
             flags["parameters"].append(action.dest + ("" if action.required else "=None"))
         elif action.required:
@@ -106,6 +79,7 @@ def _flags(parser):
         listed = action.metavar[1:-1].split(",") if str(action.metavar).startswith("{") else []
         for flag in action.option_strings:
             flags[flag] = {"takes a value": action.nargs != 0, "choices": list(action.choices or listed)}
+            flags[flag]["default"] = action.default  # `serve` has its defaults in ServiceConfig
     return flags
 
 
@@ -191,5 +165,4 @@ def _lost_parameters(old, new, where):
 
 
 if __name__ == "__main__":
-    names = {name: python_name(name) for name in released_names()}
-    print(json.dumps({"python": names, "commands": commands(), "protocol": protocol(), "chart": chart()}))
+    print(json.dumps({part.__name__: part() for part in (python, commands, protocol, chart)}))

@@ -9,23 +9,23 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from tests.released.surface import shape_of
 from tests.service import Service
 
-COMMIT = "c0447bd"
+COMMIT = "a848968"
 ROOT = Path(__file__).parents[2]
 FILES = Path(__file__).parent / "files"
 TOKENS = {"MOE_CLUSTER_TOKEN": "released-test-token", "MOE_CLUSTER_ADMIN_TOKEN": "released-test-admin-token"}
 # The archive has no built CPU kernel.
 SERVE = ["--devices-per-host", 2, "--mesh", "attn_dp=2", "--kernel", "xla", "--spare-slots", 1]
-COMMAND_LINES = {
-    "serve": ["MODEL"],
-    "generate": ["MODEL", "PROMPT"],
-    "status": ["ADDRESS"],
-    "rebalance": ["ADDRESS"],
-    "bench": ["ADDRESS"],
-    "profile": ["ADDRESS"],
-    "plan": ["MODEL", "--tpu", "v6e:4x4"],
-}
+SERVE += ["--exchange", "gather", "--max-batch-tokens", 8]  # few programs to compile
+_METRICS = """
+import json, sys
+from moe_cluster.monitoring.series import samples
+status = json.loads(sys.argv[1])
+status["replicas"][0]["hosts"][0]["memory_limit"] = 1  # a CPU reports none
+print(json.dumps({sample.name: list(sample.labels) for sample in samples(status)}))
+"""
 
 
 def recorded(name):
@@ -55,23 +55,21 @@ class Tree:
     def command(self, *arguments):
         return self.python("-m", "moe_cluster", *arguments)
 
-    def serve(self, model, *flags):
-        return Service(model, *SERVE, *flags, env=self._environment, command=[*self._python, "-m", "moe_cluster"])
+    def serve(self, model):
+        return Service(model, *SERVE, env=self._environment, command=[*self._python, "-m", "moe_cluster"])
 
     def visit(self, address, answers):
         """Makes every kind of call, and returns the rows that came back, by name."""
         self.python(Path(__file__).parent / "visitor.py", address, answers)
         return dict(np.load(answers))
 
-    def json_outputs(self, address, model):
-        """What each command prints with `--json`."""
-        lines = {
-            "bench": [address, "--clients", 2, "--rate", 50, "--skew", 3, "--tokens", 16, "--seconds", 0.3],
-            "status": [address],
-            "rebalance": [address, "--dry-run"],
-            "plan": [model, "--tpu", "v6e:2x2"],
-        }
-        return {name: json.loads(self.command(name, *line, "--json")) for name, line in lines.items()}
+    def outputs(self, address, model):
+        """The fields of the JSON reports that the schema does not cover, and the labels of each metric."""
+        load = ["--clients", 2, "--rate", 50, "--skew", 3, "--tokens", 16, "--seconds", 0.3]
+        bench = json.loads(self.command("bench", address, *load, "--json"))
+        plan = json.loads(self.command("plan", model, "--tpu", "v6e:2x2", "--json"))
+        metrics = json.loads(self.python("-c", _METRICS, self.command("status", address, "--json")))
+        return {"bench": shape_of(bench) | {"version": bench["version"]}, "plan": shape_of(plan), "metrics": metrics}
 
 
 def write_model(folder):

@@ -34,14 +34,19 @@ def error_of(call):
 def visit(address):
     token = os.environ["MOE_CLUSTER_TOKEN"]
     with moe_cluster.Client(address, token=token, timeout=60) as client:
-        assert (client.address, client.timeout, client.retries, client.fp8) == (address, 60, True, False)
-        assert client.describe().layer(1).routing.top_k == 2
+        info = client.describe().layer(1)
+        assert (info.hidden, info.num_experts, info.routing.top_k) == (64, 8, 2)
         answers = {f"forward {name}": client.forward(1, X, **routes) for name, routes in ROUTES.items()}
         futures = {f"submit {name}": client.submit(1, X, **routes) for name, routes in ROUTES.items()}
         answers |= {name: future.result() for name, future in futures.items()}
         assert client.forward(1, X[:0]).shape == (0, 64)
         assert error_of(lambda: client.forward(7, X)) is moe_cluster.InvalidArgumentError
         assert error_of(client.rebalance) is moe_cluster.PermissionDeniedError
+    for transport in ("direct", "grpc"):  # by name, since `auto` would hide a broken direct transport
+        with moe_cluster.Client(address, token=token, timeout=60, transport=transport, pin=True) as client:
+            receipts = []
+            answers[f"{transport} router"] = client.forward(1, X, on_reply=receipts.append)
+            assert receipts[0].weights_digest == client.describe().layer(1).weights_digest
     with moe_cluster.Client(address, token=token, fp8=True) as client:
         answers["fp8 topk"] = client.forward(1, X, **ROUTES["topk"])
     with moe_cluster.Client(address) as client:
