@@ -1,7 +1,6 @@
 """Serves Mixture-of-Experts layers. Importing this package imports neither JAX nor Ray."""
 
 import importlib
-import os
 from typing import TYPE_CHECKING, Any
 
 from moe_cluster.calls import Description, Experts, LayerInfo, Limits, Receipt
@@ -59,8 +58,6 @@ __all__ = [
     "load",
     "serve",
 ]
-
-__path__.append(os.path.join(__path__[0], "old_paths"))
 
 # These are imported when they are first named, since each needs packages that the others do not.
 _HOMES = {"AsyncClient": "client", "Client": "client", "load": "runtime.local"}

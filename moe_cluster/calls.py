@@ -35,7 +35,7 @@ class LayerInfo:
     dtype: str  # in which it computes
     weight_format: str
     router_fingerprint: str  # empty for random weights
-    weights_digest: str = ""  # of the router, experts and shared expert as served; empty from an older service
+    weights_digest: str = ""  # of the router, experts and shared expert as served
     checkpoint_digest: str = ""  # `FORMATS:DIGEST[:ADAPTER]` of the routed experts as stored; empty if random
     latent: int = 0  # if above 0, the size of the rows that go with `topk_ids`, and of their answers
 

@@ -96,8 +96,6 @@ class Plan:
         """Whether an expert may sit in several slots."""
         return has_spare_slots(self.spec.num_experts, self.size(self.expert_axes), self.num_slots)
 
-    has_replicas = has_copies  # the name that was released
-
     @property
     def default_placement(self) -> np.ndarray:
         return default_placement(self.spec.num_experts, self.size(self.expert_axes), self.spare_slots)

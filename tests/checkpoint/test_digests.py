@@ -9,8 +9,6 @@ from safetensors.torch import load_file, save_file
 import moe_cluster
 from benchmarks.stores import MockStore
 from moe_cluster.checkpoint import ModelOptions, open_model
-from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.codec import read_description
 from tests.checkpoints import edit_config, edit_tensors, quantise_fp8_blocks, randomise_as_mxfp4, write_tiny
 
 WIDE = {"hidden_size": 256, "moe_intermediate_size": 64, "intermediate_size": 64}  # so that a sample is only a part
@@ -89,12 +87,6 @@ def test_it_names_the_values_as_served_and_the_checkpoint_digest_those_stored(si
 def test_random_weights_have_digests_too(single):
     found = [digest(single, layer, load_format="dummy", quantize=to) for layer in (0, 2) for to in (None, "int8")]
     assert len({*found, digest(single)}) == 5 and found[2] == digest(single, load_format="dummy")
-
-
-def test_an_older_service_describes_no_digest():
-    reply = pb.DescribeReply(layers=[{"layer": 3, "routing": {"top_k": 1, "groups": 1, "top_groups": 1}}])
-    reply.layers[0].routing.MergeFrom(pb.Routing(score="softmax", group_score="max"))
-    assert read_description(reply).layer(3).weights_digest == ""
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,0 @@
-from moe_cluster.client import AsyncClient
-
-__all__ = ["AsyncClient"]

@@ -1,3 +1,0 @@
-from moe_cluster.transport.credentials import Tls
-
-__all__ = ["Tls"]
