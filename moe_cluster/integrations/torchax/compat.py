@@ -10,7 +10,7 @@ import torch
 
 from moe_cluster.errors import require_private_names
 
-_TORCH = "'torch<3'"
+_TORCH = "'torch<2.14'"
 _NAMED = re.compile("dimname|(^|_)names($|_)", re.IGNORECASE)
 
 
