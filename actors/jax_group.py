@@ -2,9 +2,13 @@
 
 import functools
 import logging
+import os
 import platform
 import re
+import sys
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -92,10 +96,19 @@ def _bind_collectives(ip: str) -> None:
 
     require_private_names(xla_bridge, "make_cpu_client", "register_backend_factory", library=_JAX)
     require_private_names(_jax, "make_gloo_tcp_collectives", library=_JAX)
-    assert distributed.global_state.client is not None
-    collectives = _jax.make_gloo_tcp_collectives(distributed.global_state.client, hostname=ip)
+    client = distributed.global_state.client
+    assert client is not None
+    with ThreadPoolExecutor(1, initializer=_never_preempt) as maker:  # Gloo's own thread inherits that.
+        collectives = maker.submit(_jax.make_gloo_tcp_collectives, client, hostname=ip).result()
     factory = functools.partial(xla_bridge.make_cpu_client, collectives)
     xla_bridge.register_backend_factory("cpu", factory, priority=0, fail_quietly=False)
+
+
+def _never_preempt() -> None:
+    """Gloo's thread spins while another holds its lock. If it has taken that one's core, a whole tick is lost."""
+    if sys.platform == "linux":
+        with suppress(OSError):  # Some sandboxes have no such policy.
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _share_cache() -> None:

@@ -24,9 +24,10 @@ def sum_over(y: Array, axes: tuple[str, ...], plan: Plan) -> Array:
     return _sum_in_order(lax.all_gather(y, axes)) if plan.deterministic else lax.psum(y, axes)
 
 
-def sum_and_scatter(y: Array, axes: tuple[str, ...], plan: Plan) -> Array:
+def sum_and_scatter(y: Array, axes: tuple[str, ...], plan: Plan, is_small: bool) -> Array:
     """Each device along `axes` gets the sum of its own run of rows."""
-    if not plan.deterministic:
+    # Gloo's reduce-scatter takes several rounds of messages, and its all-to-all takes one.
+    if not (plan.deterministic or (is_small and plan.platform == "cpu")):
         return lax.psum_scatter(y, axes, tiled=True)
     return _sum_in_order(lax.all_to_all(y.reshape(plan.size(axes), -1, *y.shape[1:]), axes, 0, 0))
 

@@ -41,7 +41,7 @@ def count_bytes(monkeypatch, plan):
         monkeypatch.setattr(module, name, lambda *args, **kw: (record(size_of(*args, **kw)), real(*args, **kw))[1])
 
     def on_a_ring(shares):
-        return lambda x, axes, **_: shares(plan.size(axes)) * nbytes(x.shape, x.dtype)
+        return lambda x, axes, *_, **__: shares(plan.size(axes)) * nbytes(x.shape, x.dtype)
 
     def ragged(rows, _output, _offsets, sizes, *_, axis_name, **__):
         return (sizes.sum() - sizes[lax.axis_index(axis_name)]) * nbytes(rows.shape[1:], rows.dtype)
@@ -52,6 +52,8 @@ def count_bytes(monkeypatch, plan):
 
     watch(lax, "all_gather", on_a_ring(lambda n: n - 1))
     watch(lax, "psum_scatter", on_a_ring(lambda n: (n - 1) / n))
+    if plan.exchange == "gather":
+        watch(lax, "all_to_all", on_a_ring(lambda n: (n - 1) / n))
     watch(lax, "psum", on_a_ring(lambda n: 2 * (n - 1) / n))
     watch(all_to_all, "emulated_ragged_all_to_all", ragged)
     watch(pltpu, "make_async_remote_copy", dma)
