@@ -20,13 +20,13 @@ from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.numa import Seat
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, warm_up
 from moe_cluster.runtime.warmup.host import Warmup
-from moe_cluster.serving.gang_link import GangLink
-from moe_cluster.serving.replica import Origin
-from moe_cluster.serving.sequencer import parent_of
-from moe_cluster.serving.station import IngressOptions, StationSpec
-from moe_cluster.serving.stepper import Resident
-from moe_cluster.transport.dialing import Door
-from moe_cluster.transport.tickets import new_key
+from moe_cluster.serving.frontend.gang_link import GangLink
+from moe_cluster.serving.frontend.replica import Origin
+from moe_cluster.serving.host.batch import Resident
+from moe_cluster.serving.host.spec import HostSpec, IngressOptions
+from moe_cluster.serving.host.tree import parent_of
+from moe_cluster.transport.endpoint import Endpoint
+from moe_cluster.transport.handshake import new_key
 from moe_cluster.wire import moe_pb2 as pb
 
 P = ParamSpec("P")
@@ -98,17 +98,17 @@ class Gang:
         infos = tuple(origin.info for origin in self.origins.values())
         description = Description(spec.model.name, spec.model.model_type, infos, layout.buckets, limits)
         placements, idle = {**layout.placements, **self.placements}, min(_IDLE_SECONDS, spec.step_timeout / 4)
-        station = StationSpec(options, description, layout.mesh, placements, len(self._hosts), key, idle)
+        host_spec = HostSpec(options, description, layout.mesh, placements, len(self._hosts), key, idle)
         stage, here = "connecting", own_ip()
-        doors = await self._stages.run(
-            stage, (h.call(stage, Host.open_station, station, h.rank, here) for h in self._hosts)
+        endpoints = await self._stages.run(
+            stage, (h.call(stage, Host.listen, host_spec, h.rank, here) for h in self._hosts)
         )
-        for known, (own, route) in zip(self.status.hosts, doors, strict=True):
+        for known, (own, route) in zip(self.status.hosts, endpoints, strict=True):
             known.channel = own.address
-            known.ingress = Door(route.ip or options.listen, route.port).address if route.port else ""
-        parents = [doors[parent_of(host.rank)].own if host.rank else None for host in self._hosts]
+            known.ingress = Endpoint(route.ip or options.listen, route.port).address if route.port else ""
+        parents = [endpoints[parent_of(host.rank)].own if host.rank else None for host in self._hosts]
         self._serving = [asyncio.create_task(self._serve(h, p)) for h, p in zip(self._hosts, parents, strict=True)]
-        (self.link,) = await self._stages.run(stage, [GangLink.open(self._name, doors, key)])
+        (self.link,) = await self._stages.run(stage, [GangLink.open(self._name, endpoints, key)])
         self._watcher = asyncio.create_task(self._watch(self.link))
         await self.link.swap_in(self._version)
 
@@ -216,7 +216,7 @@ class Gang:
             raise UnavailableError(f"the hosts were lost while {doing}")
         return [call.result() for call in calls]
 
-    async def _serve(self, host: RemoteHost, parent: Door | None) -> Error | None:
+    async def _serve(self, host: RemoteHost, parent: Endpoint | None) -> Error | None:
         """Returns why the host has stopped serving, if the fault was its own."""
         try:
             await host.call("serving", Host.serve, parent)

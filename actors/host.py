@@ -5,11 +5,9 @@ The front-end imports this class in order to call it, so JAX is imported only in
 
 import asyncio
 import functools
-import gc
 import logging
 import os
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -26,20 +24,19 @@ from moe_cluster.runtime import numa
 from moe_cluster.runtime.memory import memory_in_use
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.warmup.host import Warmup
-from moe_cluster.serving.loops import fine_loop
-from moe_cluster.serving.station import Doors, Station, StationSpec, addresses_for
-from moe_cluster.serving.stepper import Devices, Resident
+from moe_cluster.serving.host.batch import Resident
+from moe_cluster.serving.host.engine import Devices
+from moe_cluster.serving.host.server import HostServer
+from moe_cluster.serving.host.spec import HostEndpoints, HostSpec, addresses_for
+from moe_cluster.serving.process import tune_process
 from moe_cluster.transport.capacity import raise_file_limit
-from moe_cluster.transport.dialing import Door
+from moe_cluster.transport.endpoint import Endpoint
 from moe_cluster.wire import moe_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_QUICK_SECONDS = 0.01
-_SWITCH_SECONDS = 5e-4  # for which a thread that reads new weights may keep the interpreter from the event loop
 
 
 class Stored(NamedTuple):
@@ -132,18 +129,15 @@ class Host:
             hosts=[own], platform=plan.platform, mesh=str(plan.shape), kernel=plan.kernel.name, weight_bytes=size
         )
 
-    def open_station(self, spec: StationSpec, rank: int, front_ip: str) -> Doors:
-        quick = _QUICK_SECONDS if spec.hosts == 1 else 0
-        devices = Devices(rank, self._runtime.sharding.role, self._runtime.start, quick)
-        self._station = Station(spec, devices, addresses_for(spec.options.listen, self._ip, front_ip), self._vitals)
-        return self._station.doors
+    def listen(self, spec: HostSpec, rank: int, front_ip: str) -> HostEndpoints:
+        devices = Devices(rank, self._runtime.sharding.role, self._runtime.start, lone=spec.mesh.devices == 1)
+        self._server = HostServer(spec, devices, addresses_for(spec.options.listen, self._ip, front_ip), self._vitals)
+        return self._server.endpoints
 
-    def serve(self, parent: Door | None) -> None:
+    def serve(self, parent: Endpoint | None) -> None:
         """Ends only by failing, or with its connections. That is how the supervisor hears of either."""
-        gc.freeze()  # A full collection of what JAX has imported would stop requests for tens of milliseconds.
-        sys.setswitchinterval(_SWITCH_SECONDS)
-        with asyncio.Runner(loop_factory=fine_loop) as runner:
-            runner.run(self._station.serve(parent))
+        tune_process()
+        asyncio.run(self._server.serve(parent))
 
     def prepare(self, model: Stored, resident: Resident, version: int, new_weights: bool) -> None:
         """Builds a layer beside the one that is served: with other weights, or else under another placement."""
@@ -152,7 +146,7 @@ class Host:
             self._runtime.prepare_weights(layer, source, version)
         else:
             self._runtime.prepare(layer, resident.placement, version, source)
-        self._station.expect(version, resident)
+        self._server.engine.prepared = {version: resident}
 
     def start_trace(self) -> None:
         from moe_cluster.runtime.tracing import Trace

@@ -13,9 +13,9 @@ from moe_cluster.calls import Limits
 from moe_cluster.errors import ClusterError, UnavailableError, one_line
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFailed
-from moe_cluster.serving.gang_link import GangLink
-from moe_cluster.serving.replica import Origin
-from moe_cluster.serving.station import IngressOptions
+from moe_cluster.serving.frontend.gang_link import GangLink
+from moe_cluster.serving.frontend.replica import Origin
+from moe_cluster.serving.host.spec import IngressOptions
 from moe_cluster.wire import moe_pb2 as pb
 
 log = logging.getLogger(__name__)

@@ -41,10 +41,19 @@ def feeding() -> None:
     question, slice = Question([MODELS["DeepSeek-V3"]] * DEEPSEEK_LAYERS, tokens=8192), Slice.parse("v6e:4x8")
     found = report("", question, lay_out(question, slice, MeshShape(attn_dp=slice.devices)))
     rows = [
-        [name, *(f"{rate:,.0f}" for rate in fed["stage_tokens_per_second"].values()), f"{fed['share']:.1%}"]
-        for name, fed in (("bfloat16", found["fed"]), ("FP8", found["fed_with_fp8_rows"]))
+        [
+            name,
+            *(f"{rate:,.0f}" for rate in fed["stage_tokens_per_second"].values()),
+            f"{fed['share']:.0%}",
+            f"{1e3 * fed['added_seconds_alone']:.0f}",
+        ]
+        for name, fed in (
+            ("bfloat16", found["fed"]),
+            ("FP8", found["fed_with_fp8_rows"]),
+            ("TLS", found["fed_with_tls"]),
+        )
     ]
-    print_table(["Rows", *found["fed"]["stage_tokens_per_second"], "Share fed"], rows)
+    print_table(["Rows", *found["fed"]["stage_tokens_per_second"], "Share fed", "Added to a token when idle, ms"], rows)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -14,6 +15,8 @@ FLOATS: dict[str, np.dtype] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(ml_dtypes.bfloat16),
 }
+FP8 = np.dtype(ml_dtypes.float8_e4m3fn)  # of rows as `wire/fp8.py` packs them
+SCALE_BYTES = 4  # that end each such row
 
 
 def to_numpy(field: str, value: Any) -> np.ndarray:
@@ -32,18 +35,29 @@ def to_numpy(field: str, value: Any) -> np.ndarray:
     return array
 
 
-def like(x: Any, y: np.ndarray, *routing: Any) -> Any:
-    """`y`, which has `x`'s size and dtype, with its shape, kind and device too. `routing` is the other inputs."""
-    y = y.reshape(x.shape if hasattr(x, "shape") else np.shape(x))
+def like(x: Any, *routing: Any) -> Callable[[np.ndarray], Any]:
+    """What gives an answer of `x`'s size and dtype the shape, kind and device that `x` has now.
+
+    `routing` is the call's other inputs.
+    """
+    shape = x.shape if hasattr(x, "shape") else np.shape(x)
     jax = sys.modules.get("jax")
     if jax is not None and isinstance(x, jax.Array):
-        return jax.device_put(y, x.sharding if x.committed else None)
-    y = y if y.flags.writeable else y.copy()
+        sharding = x.sharding if x.committed else None
+        return lambda y: jax.device_put(y.reshape(shape), sharding)
+
+    def as_numpy(y: np.ndarray) -> np.ndarray:
+        return (y if y.flags.writeable else y.copy()).reshape(shape)
+
     if not _is_torch(x):
-        return y
-    torch = sys.modules["torch"]
-    tensor = torch.from_numpy(y.view(np.int16 if y.itemsize == 2 else np.int32)).view(x.dtype).to(x.device)
-    return refusing_gradients(tensor, x, *routing)
+        return as_numpy
+    dtype, device = x.dtype, x.device
+
+    def as_torch(y: np.ndarray) -> Any:
+        bits = sys.modules["torch"].from_numpy(as_numpy(y).view(np.int16 if y.itemsize == 2 else np.int32))
+        return refusing_gradients(bits.view(dtype).to(device), x, *routing)
+
+    return as_torch
 
 
 def refusing_gradients(y: Any, *inputs: Any) -> Any:

@@ -8,13 +8,17 @@ from typing import Any, NamedTuple, Protocol
 import ml_dtypes
 import numpy as np
 
-from moe_cluster.arrays import FLOATS, to_numpy
+from moe_cluster.arrays import FLOATS, FP8, SCALE_BYTES, to_numpy
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.spec import SOURCES, LayerSpec, Routing, Source
 
 RowLayout = list[tuple[int, np.dtype]]  # the width and dtype of each of a `Call`'s arrays
 
-_ROUTING_DTYPES = np.dtype(np.float32), np.dtype(np.int32), np.dtype(np.float32)
+REQUEST_OVERHEAD = 2048  # bytes that a request counts for besides its own, so that tiny ones are bounded too
+
+_FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
+_ROUTING_DTYPES = _FLOAT32, _INT32, _FLOAT32
+_FLOAT_DTYPES = frozenset(FLOATS.values())
 _SOURCES: dict[tuple[str, ...], Source] = {
     ("x",): "router",
     ("x", "router_logits"): "logits",
@@ -38,6 +42,10 @@ class LayerInfo:
     weights_digest: str = ""  # of the router, experts and shared expert as served
     checkpoint_digest: str = ""  # `FORMATS:DIGEST[:ADAPTER]` of the routed experts as stored; empty if random
     latent: int = 0  # if above 0, the size of the rows that go with `topk_ids`, and of their answers
+
+    @property
+    def router_outputs(self) -> int:
+        return self.num_experts + self.routing.zero_experts
 
     @classmethod
     def of(cls, layer: int, spec: LayerSpec, fingerprint: str = "") -> "LayerInfo":
@@ -144,7 +152,7 @@ class Inputs(NamedTuple):
 
 
 class Call(NamedTuple):
-    """A valid call, in the dtypes that the layer takes."""
+    """A call whose shapes and dtypes are valid. `x` is as it was given, and the routing is as the layer takes it."""
 
     layer: int
     source: Source
@@ -157,7 +165,7 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, layer: int, inputs: Inputs) -> "Call":
         """From what `inputs` gave, with no checks."""
-        arrays = tuple(array for array in inputs if array is not None)
+        arrays = tuple([array for array in inputs if array is not None])
         return cls(layer, SOURCES[len(arrays) - 1], arrays)
 
     def inputs(self) -> Inputs:
@@ -165,42 +173,50 @@ class Call(NamedTuple):
 
 
 def row_layout(info: LayerInfo, source: Source) -> RowLayout:
-    float32, top_k = np.dtype(np.float32), info.routing.top_k
-    routing: dict[Source, RowLayout] = {
-        "router": [],
-        "logits": [(info.num_experts + info.routing.zero_experts, float32)],
-        "topk": [(top_k, np.dtype(np.int32)), (top_k, float32)],
-    }
-    width = info.latent if info.latent and source == "topk" else info.hidden
-    return [(width, FLOATS[info.dtype]), *routing[source]]
+    if source == "topk":
+        top_k = info.routing.top_k
+        return [(info.latent or info.hidden, FLOATS[info.dtype]), (top_k, _INT32), (top_k, _FLOAT32)]
+    x = info.hidden, FLOATS[info.dtype]
+    return [x, (info.router_outputs, _FLOAT32)] if source == "logits" else [x]
 
 
-def converted_bytes(inputs: Inputs, info: LayerInfo) -> int:
-    """Of the copies that `check_call` makes in the layer's own dtypes."""
-    wanted = zip(inputs, (FLOATS[info.dtype], *_ROUTING_DTYPES), strict=True)
-    return sum([a.size * dtype.itemsize for a, dtype in wanted if a is not None and a.dtype != dtype])
+def converted_bytes(inputs: Inputs) -> int:
+    """Of the copies that `check_call` makes of the routing."""
+    wanted = zip(inputs[1:], _ROUTING_DTYPES, strict=True)
+    return sum([array.size * dtype.itemsize for array, dtype in wanted if array is not None and array.dtype != dtype])
 
 
-def check_call(info: LayerInfo, inputs: Inputs) -> Call:
-    given = {field: array for field, array in zip(Inputs._fields, inputs.flat(), strict=True) if array is not None}
-    source = _SOURCES.get(tuple(given))
+def check_call(info: LayerInfo, inputs: Inputs, may_be_fp8: bool = False) -> Call:
+    """Checks shapes and dtypes, and reads no row: the step itself flags those that hold a bad value."""
+    inputs = inputs.flat()
+    fields = tuple([field for field, array in zip(Inputs._fields, inputs, strict=True) if array is not None])
+    source = _SOURCES.get(fields)
     if source is None:
         expected = "router_logits alone, or topk_ids with topk_weights, or none of them"
-        raise InvalidArgumentError(f"{', '.join(list(given)[1:])}: expected {expected}")
+        raise InvalidArgumentError(f"{', '.join(fields[1:])}: expected {expected}")
     if info.routing.by_client and source != "topk":
         raise InvalidArgumentError(
             f"layer {info.layer} needs topk_ids and topk_weights, because {info.routing.by_client}"
         )
     arrays = []
-    for (field, array), (width, dtype) in zip(given.items(), row_layout(info, source), strict=True):
-        if array.shape[1] != width:
-            raise InvalidArgumentError(f"{field}: expected a last dimension of {width}, got {array.shape[1]}")
-        if field == "topk_ids":
-            _check_ids(array, info.num_experts + info.routing.zero_experts)
-        else:
-            _check_floats(field, array)
-        arrays.append(np.ascontiguousarray(array, dtype))
+    for field, (width, dtype) in zip(fields, row_layout(info, source), strict=True):
+        array = getattr(inputs, field)
+        in_fp8 = may_be_fp8 and field == "x" and array.dtype == FP8
+        if array.shape[1] != width + SCALE_BYTES * in_fp8:
+            got = array.shape[1] - SCALE_BYTES * in_fp8
+            raise InvalidArgumentError(f"{field}: expected a last dimension of {width}, got {got}")
+        if array.dtype != dtype and not in_fp8:
+            array = _converted(field, array, dtype, info)
+        arrays.append(np.ascontiguousarray(array))
     return Call(info.layer, source, tuple(arrays))
+
+
+def check_ids(ids: np.ndarray, info: LayerInfo, first_token: int = 0) -> None:
+    if ids.size and (ids.min() < -1 or ids.max() >= info.router_outputs):
+        row, column = np.argwhere((ids < -1) | (ids >= info.router_outputs))[0]
+        expected = f"ids from 0 to {info.router_outputs - 1}, or -1 to skip"
+        token = first_token + row
+        raise InvalidArgumentError(f"topk_ids: expected {expected}, got {ids[row, column]} for token {token}")
 
 
 def router_fingerprint(weight: np.ndarray) -> str:
@@ -208,24 +224,11 @@ def router_fingerprint(weight: np.ndarray) -> str:
     return hashlib.sha256(np.ascontiguousarray(weight, ml_dtypes.bfloat16).tobytes()).hexdigest()[:16]
 
 
-def _check_ids(ids: np.ndarray, num_experts: int) -> None:
-    if ids.dtype.kind not in "iu":
-        raise InvalidArgumentError(f"topk_ids: expected integers, got {ids.dtype}")
-    if ids.size and (ids.min() < -1 or ids.max() >= num_experts):
-        row, column = np.argwhere((ids < -1) | (ids >= num_experts))[0]
-        expected = f"ids from 0 to {num_experts - 1}, or -1 to skip"
-        raise InvalidArgumentError(f"topk_ids: expected {expected}, got {ids[row, column]} for token {row}")
-
-
-def _check_floats(field: str, array: np.ndarray) -> None:
-    if array.dtype not in FLOATS.values():
+def _converted(field: str, array: np.ndarray, dtype: np.dtype, info: LayerInfo) -> np.ndarray:
+    if field == "topk_ids":
+        if array.dtype.kind not in "iu":
+            raise InvalidArgumentError(f"topk_ids: expected integers, got {array.dtype}")
+        check_ids(array, info)  # Narrowing could turn a bad id into a good one.
+    elif array.dtype not in _FLOAT_DTYPES:
         raise InvalidArgumentError(f"{field}: expected float32, float16 or bfloat16, got {array.dtype}")
-    if array.itemsize == 2:  # by the bits: NumPy's own test is some twenty times slower on these types
-        exponent = 0x7C00 if array.dtype == np.float16 else 0x7F80
-        positive, negative = array.view(np.int16).max(initial=0), array.view(np.uint16).max(initial=0)
-        finite = positive < exponent and negative < 0x8000 | exponent
-    else:
-        finite = np.isfinite(array).all()
-    if not finite:
-        row, column = np.argwhere(~np.isfinite(array.astype(np.float32)))[0]
-        raise InvalidArgumentError(f"{field}: expected finite values, got {array[row, column]} for token {row}")
+    return array if field == "x" else array.astype(dtype)

@@ -15,10 +15,10 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.service.loops import fine_loop
 from benchmarks.service.rig import rows, service
 from benchmarks.timing import GRANITE, print_table
 from moe_cluster import AsyncClient
-from moe_cluster.serving.loops import fine_loop
 
 LAYERS, _ROUNDS = 24, 3
 WAYS: dict[str, dict[str, Any]] = {"convoys": {}, "arrival": {"convoys": False}, "no batching": {"batching": False}}

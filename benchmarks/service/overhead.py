@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import psutil
 
-from benchmarks.service.peers import echo_server, echo_stream, ray_actor
+from benchmarks.service.peers import echo_server, grpc_stream, ray_actor
 from benchmarks.service.rig import TOP_K, processes, resident_mib, rows, tiny_model, tiny_service
 from benchmarks.timing import print_table
 from moe_cluster import AsyncClient, Client
@@ -41,15 +41,15 @@ def blocking(call: Callable[[], Any]) -> Rival:
     return rival
 
 
-async def one_token(address: str, echo: str, actor: Callable[[np.ndarray], np.ndarray]) -> None:
-    x, stream = rows(1, HIDDEN), echo_stream(echo)
+async def one_token(address: str, two_hosts: str, echo: str, actor: Callable[[np.ndarray], np.ndarray]) -> None:
+    x, stream = rows(1, HIDDEN), grpc_stream(echo)
 
     async def bare() -> None:
         await stream.write(x.tobytes())
         await stream.read()
 
     async with AsyncClient(address) as streamed:
-        with Client(address) as plain, Client(address, transport="grpc") as by_grpc:
+        with Client(address) as plain, Client(address, transport="grpc") as by_grpc, Client(two_hosts) as on_two:
             if not (y := await streamed.forward(0, x)).any() or y.tobytes() != actor(x).tobytes():
                 raise SystemExit("the service and the actor disagree")
             rivals = {
@@ -58,6 +58,7 @@ async def one_token(address: str, echo: str, actor: Callable[[np.ndarray], np.nd
                 "`AsyncClient.forward`": lambda: streamed.forward(0, x),
                 "`Client.submit`": blocking(lambda: plain.submit(0, x).result()),
                 "`Client.forward`": blocking(lambda: plain.forward(0, x)),
+                "`Client.forward`, on two hosts": blocking(lambda: on_two.forward(0, x)),
                 "`Client.forward` over gRPC": blocking(lambda: by_grpc.forward(0, x)),
             }
             seconds = await samples(rivals, 300)
@@ -76,7 +77,7 @@ async def one_token(address: str, echo: str, actor: Callable[[np.ndarray], np.nd
 
 async def large_requests(address: str, echo: str) -> None:
     """Four in flight. Every expert is skipped, so the rows are only carried."""
-    x, stream = rows((2 << 20) // (2 * HIDDEN), HIDDEN), echo_stream(echo)
+    x, stream = rows((2 << 20) // (2 * HIDDEN), HIDDEN), grpc_stream(echo)
     payload, count = x.tobytes(), 24
     skip = {"topk_ids": np.full((len(x), TOP_K), -1, np.int32), "topk_weights": np.ones((len(x), TOP_K), np.float32)}
 
@@ -139,8 +140,9 @@ def idleness(address: str, seconds: float = 20) -> None:
 def main() -> None:
     with tiny_service(HIDDEN, max_batch_tokens=4096) as address, echo_server() as echo:
         with ExitStack() as stack:
+            two_hosts = stack.enter_context(tiny_service(HIDDEN, max_batch_tokens=16, hosts=2))
             actor = stack.enter_context(ray_actor(stack.enter_context(tiny_model(HIDDEN))))
-            asyncio.run(one_token(address, echo, actor))
+            asyncio.run(one_token(address, two_hosts, echo, actor))
         growth(address)
         asyncio.run(large_requests(address, echo))
         idleness(address)

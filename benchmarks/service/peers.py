@@ -21,8 +21,9 @@ def echo_server() -> Iterator[str]:
         yield f"127.0.0.1:{int(server.stdout.readline())}"
 
 
-def echo_stream(address: str) -> Any:
-    return grpc.aio.insecure_channel(address, _UNLIMITED).stream_stream("/bare/Echo")()
+def grpc_stream(address: str, method: str = "/bare/Echo") -> Any:
+    options = [*_UNLIMITED, ("grpc.use_local_subchannel_pool", 1)]
+    return grpc.aio.insecure_channel(address, options).stream_stream(method)()
 
 
 @contextmanager

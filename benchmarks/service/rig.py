@@ -17,10 +17,10 @@ TOP_K = 2
 
 
 @contextmanager
-def tiny_model(hidden: int) -> Iterator[str]:
+def tiny_model(hidden: int, top_k: int = TOP_K) -> Iterator[str]:
     """A folder for `--load-format dummy`."""
     config = {"model_type": "olmoe", "dtype": "bfloat16", "hidden_size": hidden, "intermediate_size": 64}
-    config |= {"num_hidden_layers": 1, "num_experts": 8, "num_experts_per_tok": TOP_K, "norm_topk_prob": False}
+    config |= {"num_hidden_layers": 1, "num_experts": 8, "num_experts_per_tok": top_k, "norm_topk_prob": False}
     with tempfile.TemporaryDirectory(prefix="moe-tiny-") as folder:
         Path(folder, "config.json").write_text(json.dumps(config | {"hidden_act": "silu"}))
         yield folder

@@ -14,10 +14,10 @@ import numpy as np
 
 from benchmarks.timing import print_table
 from moe_cluster.calls import Call
-from moe_cluster.serving.backlog import Kind
+from moe_cluster.serving.host.backlog import Kind
+from moe_cluster.serving.host.queue import FairQueue
+from moe_cluster.serving.host.scheduler import Scheduler
 from moe_cluster.serving.jobs import Job
-from moe_cluster.serving.queue import FairQueue
-from moe_cluster.serving.scheduler import Scheduler
 from moe_cluster.wire.direct import Envelope
 
 Cost = Callable[[int], float]  # seconds of a step, by its rows
@@ -40,8 +40,8 @@ class Simulation:
         heapq.heappush(self._events, (when, next(self._order), happen))
 
     def send(self, client: int, layer: int, tokens: int, answered: Callable[[], Any]) -> Job:
-        call = Call(layer, "router", (np.empty((tokens, 0)),))
-        self.queue.add(job := Job(call, Envelope(layer, client=client), 0, math.inf, lambda *_: answered()))
+        call = Call(layer, "router", (np.empty((tokens, 0), np.float32),))
+        self.queue.add(job := Job(0, call, Envelope(layer, client=client), 0, math.inf, lambda *_: answered()))
         return job
 
     def run(self, seconds: float) -> None:

@@ -31,11 +31,13 @@ class Tally:
         self._all: list[_Counts] = []
 
     def add(self, layer: int, placement: np.ndarray, results: Mapping[int, ShardResult]) -> None:
+        if not results:
+            return
         if (counts := self._current.get(layer)) is None or counts.placement is not placement:
             zeros = np.zeros((self._mesh.data, len(placement)), np.int64)
             counts = self._current[layer] = _Counts(layer, placement, zeros)
             self._all.append(counts)
-        counts.held += [(shard, pairs, sample) for shard, (y, pairs, sample) in results.items() if len(y)]
+        counts.held += [(shard, result.pairs, result.sampled_slots) for shard, result in results.items()]
         if len(counts.held) >= _MOST_HELD:
             self._settle(counts)
 

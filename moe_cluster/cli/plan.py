@@ -121,7 +121,7 @@ def render(report: capacity.PlanReport) -> list[str]:
         "",
         "Clients of plain gRPC go through the front-end, which allows these tokens per second",
         "  its {network_gbps} Gbit/s: {network_tokens_per_second:,.0f}".format(**report),
-        f"  its processor, at {1e6 * report['front_end_step_seconds']:,.0f} µs a step for these hosts: "
+        f"  its processor, at {1e6 * report['front_end_step_seconds']:,.0f} µs a step: "
         f"{report['front_end_tokens_per_second']:,.0f} (estimated)",
     ]
     if "temp_bytes" in report:
@@ -144,7 +144,7 @@ def _render_feeding(report: capacity.PlanReport) -> list[str]:
         *(f"  {stages[name]}: {rate:,.0f}" for name, rate in fed["stage_tokens_per_second"].items()),
         *(
             f"  {label}: {one['tokens_per_second']:,.0f}, or {one['share']:.1%} of the chips', bound by {one['bound']}"
-            for label, one in (("fed", fed), ("fed with FP8 rows", fp8))
+            for label, one in (("fed", fed), ("fed with FP8 rows", fp8), ("fed with TLS", report["fed_with_tls"]))
         ),
         "",
         engine,

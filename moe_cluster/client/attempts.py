@@ -4,7 +4,7 @@ import logging
 import random
 import time
 
-from moe_cluster.errors import DeadlineExceededError, UnavailableError
+from moe_cluster.errors import DeadlineExceededError, Error
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +23,7 @@ class Attempts:
         self.failures = 0  # in a row
         self.losses = 0  # of the hosts that its rows were sent straight to
         self.turn: int | None = None  # It picks the address and the replica, and is taken once.
-        self.one_gang = False  # Its parts have met two sets of weights, so they now stay with one replica.
+        self.one_gang = False  # Its waves have met two sets of weights, so they now stay with one replica.
 
     def left(self) -> float:
         if not (seconds := self.deadline - time.monotonic()) > 0:
@@ -38,8 +38,8 @@ class Attempts:
         """A request looks round for a server that is ready, and only then waits at one."""
         return self.retries and self.failures <= self._addresses
 
-    def pause_after(self, error: UnavailableError) -> float:
-        """Seconds until the next try. Raises `error` if there is to be none."""
+    def pause_after(self, error: Error) -> float:
+        """Counts the failure, and returns the seconds until the next try. Raises `error` if there is to be none."""
         self.failures += 1
         pauses = self.failures - self._addresses  # Each address is first tried at once.
         pause = random.uniform(0.5, 1) * min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(pauses, 10)) * (pauses > 0)

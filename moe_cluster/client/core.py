@@ -15,20 +15,19 @@ from moe_cluster.client.cutting import wave_tokens
 from moe_cluster.client.pins import Pins
 from moe_cluster.client.pool import Pool, some_of
 from moe_cluster.client.settings import CLOSED, Dialing, is_dns_name
-from moe_cluster.client.upstream import Upstream
-from moe_cluster.errors import CancelledError, Error, InvalidArgumentError, UnavailableError
+from moe_cluster.errors import CancelledError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from moe_cluster.wire import fp8
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import to_dict
 from moe_cluster.wire.direct import Envelope, Reply, joined
 from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
-from moe_cluster.wire.rows import call_from
+from moe_cluster.wire.rows import cast, renumbered
 
 T = TypeVar("T")
 OnReply = Callable[[Receipt], object] | None
 OnProgress = Callable[[UpdateProgressDict], object] | None
 
-_ALWAYS_FITS = 32 << 10  # bytes of rows, which no service's limits refuse
+_PASSING_FOR_ROWS = UnavailableError, ResourceExhaustedError  # failures after which a forward call is tried again
 
 
 class Outgoing(NamedTuple):
@@ -36,10 +35,9 @@ class Outgoing(NamedTuple):
 
     layer: int
     inputs: Inputs  # flat, and as they travel
-    x: Any  # as it was given
-    dtype: np.dtype
+    dtype: np.dtype  # of x as it was given
+    restore: Callable[[np.ndarray], Any]  # It gives an answer the kind and shape that x had.
     on_reply: OnReply
-    routing: tuple[Any, ...]  # as it was given
 
     @classmethod
     def of(cls, layer: int, x: Any, routing: tuple[Any, ...], in_fp8: bool, on_reply: OnReply) -> "Outgoing":
@@ -49,12 +47,12 @@ class Outgoing(NamedTuple):
             raise InvalidArgumentError(f"layer: expected a layer's number, got {layer!r}") from None
         inputs = Inputs.of(x, *routing).flat()
         sent = inputs._replace(x=fp8.pack(inputs.x)) if in_fp8 else inputs
-        return cls(number, sent, x, inputs.x.dtype, on_reply, routing)
+        return cls(number, sent, inputs.x.dtype, like(x, *routing), on_reply)
 
     def answer(self, reply: Reply) -> Any:
         if self.on_reply:
             self.on_reply(Receipt(*reply[1:]))
-        return like(self.x, fp8.unpack(reply.y, self.dtype) if reply.y.dtype == fp8.FP8 else reply.y, *self.routing)
+        return self.restore(cast(reply.y, self.dtype))
 
 
 @dataclass(eq=False)
@@ -65,10 +63,10 @@ class Core:
     pins: Pins
 
     def __post_init__(self) -> None:
-        self.pool, self.closed = Pool(self.dialing), False
+        self.pool = Pool(self.dialing, self.pins)
+        self.closed = False
         self._has_choice = len(self.dialing.addresses) > 1 or is_dns_name(self.dialing.addresses[0])
         self._closing = asyncio.Event()
-        self._noted: object = None
 
     def successor(self) -> "Core":
         """For a forked child. It shares no connection, and needs no gRPC while the offers last."""
@@ -81,31 +79,32 @@ class Core:
         replies: list[Reply] = []
         sent = 0  # tokens
 
-        async def next_wave() -> Reply | None:
+        async def next_wave() -> Reply:
             upstream, turn = await self.pool.holder(call.layer, self._turn(call, attempts))
-            self._note_weights()
-            wave = call.inputs.rows(sent, sent + self._most_tokens(upstream, call))
-            envelope = self._envelope(call.layer, attempts)
+            limits = upstream.window.limits
+            wave = call.inputs.rows(sent, sent + wave_tokens(call.inputs, limits))
             try:
-                reply = await upstream.forward(envelope, wave, attempts, turn)
+                return await upstream.forward(self._envelope(call.layer, attempts), wave, attempts, turn)
             except UnavailableError:
                 upstream.fail()
                 raise
-            except InvalidArgumentError:  # A host counts tokens from the start of its own part.
-                call_from(upstream.layers[call.layer], call.inputs)
+            except ResourceExhaustedError:
+                attempts.retries &= wave.nbytes < limits.max_message_bytes - 128  # Else one row is past the limit.
                 raise
-            if reply:
-                self.pins.check(call.layer, reply.digest, envelope.digest)
-            return reply
+            except InvalidArgumentError as error:
+                raise renumbered(error, sent) from None
 
         while not replies or sent < len(call.inputs.x):
-            if reply := await self._retrying(next_wave, attempts):
-                attempts.failures = attempts.losses = 0
-                if replies and replies[0].digest != reply.digest:  # An answer is never a mix of old and new weights.
-                    replies, sent, attempts.one_gang = [], 0, True
-                else:
-                    replies.append(reply)
-                    sent += len(reply.y)
+            reply = await self._retrying(next_wave, attempts, _PASSING_FOR_ROWS)
+            self.pins.check(call.layer, reply.digest)
+            attempts.failures = attempts.losses = 0
+            if replies and replies[0].digest != reply.digest:  # An answer is never a mix of old and new weights.
+                replies.clear()
+                sent = 0
+                attempts.one_gang = True
+            else:
+                replies.append(reply)
+                sent += reply.tokens
         whole = joined(replies, at_once=False)
         assert whole
         return whole
@@ -113,20 +112,22 @@ class Core:
     def forward_here(self, call: Outgoing, attempts: Attempts) -> Reply | None:
         """A first try on the calling thread, which wakes no other. Returns None if `forward` must take over."""
         picked = self.pool.pick(self._turn(call, attempts), call.layer)
-        if picked is None or not self.pool.is_ready(upstream := picked[0]):
+        if picked is None:
             return None
-        if len(call.inputs.x) > self._most_tokens(upstream, call):
+        upstream, turn = picked
+        if not self.pool.is_ready(upstream) or len(call.inputs.x) > wave_tokens(call.inputs, upstream.window.limits):
             return None
-        envelope = self._envelope(call.layer, attempts)
         try:
-            reply = upstream.forward_here(envelope, call.inputs, attempts, picked[1])
+            reply = upstream.forward_here(self._envelope(call.layer, attempts), call.inputs, attempts, turn)
+        except ResourceExhaustedError:  # `forward` waits for room.
+            return None
         except UnavailableError as error:
             upstream.fail()
             if not self.closed:
-                attempts.pause_after(error)  # A first failure is followed by no pause, if by any try.
+                attempts.pause_after(error)  # Counts the failure, and raises if no retry is allowed.
             return None
         if reply:
-            self.pins.check(call.layer, reply.digest, envelope.digest)
+            self.pins.check(call.layer, reply.digest)
         return reply
 
     async def describe(self, attempts: Attempts) -> Description:
@@ -139,8 +140,7 @@ class Core:
                     task.cancel()
             return self.pool.describe()
 
-        self.pins.note(description := await self._retrying(ask_all, attempts))
-        return description
+        return await self._retrying(ask_all, attempts)
 
     async def pin(self, attempts: Attempts) -> None:
         self.pins.move_to(await self.describe(attempts))
@@ -149,12 +149,12 @@ class Core:
         """A gRPC call to any one address. Returns its reply as a dict."""
 
         async def once() -> Any:
-            upstream, _ = self.pool.pick(self.pool.turn()) or (None, 0)
+            upstream, _ = self.pool.pick(self.pool.turns.current) or (None, 0)
             assert upstream
             try:
                 return await upstream.channel.call(method, request, attempts.left())
             except UnavailableError:
-                upstream.fail()
+                upstream.shun()  # Its direct connections may well be sound.
                 raise
 
         return to_dict(await self._retrying(once, attempts))
@@ -184,14 +184,19 @@ class Core:
             if not any(thread.is_alive() for thread in threads):
                 break
 
-    async def _retrying(self, once: Callable[[], Awaitable[T]], attempts: Attempts) -> T:
+    async def _retrying(
+        self,
+        once: Callable[[], Awaitable[T]],
+        attempts: Attempts,
+        passing: tuple[type[Error], ...] = (UnavailableError,),
+    ) -> T:
         """The only retry loop. The server keeps the deadline too, but not while it is frozen or out of reach."""
         try:
             async with asyncio.timeout(attempts.left()):
                 while not self.closed:
                     try:
                         return await once()
-                    except UnavailableError as error:
+                    except passing as error:
                         if not self.closed and (pause := attempts.pause_after(error)):
                             await asyncio.wait([waiter := asyncio.create_task(self._closing.wait())], timeout=pause)
                             waiter.cancel()
@@ -205,21 +210,8 @@ class Core:
 
     def _turn(self, call: Outgoing, attempts: Attempts) -> int:
         if attempts.turn is None:
-            attempts.turn = self.pool.turn(call.layer)
+            attempts.turn = self.pool.turns.take(call.layer, self.pool.successors)
         return attempts.turn
 
     def _envelope(self, layer: int, attempts: Attempts) -> Envelope:
         return Envelope(layer, attempts.left(), self._has_choice and attempts.looking_round, self.pins.demanded(layer))
-
-    def _most_tokens(self, upstream: Upstream, call: Outgoing) -> int:
-        limits = upstream.description and upstream.description.limits
-        assert limits
-        if call.inputs.nbytes <= _ALWAYS_FITS:
-            return limits.max_request_tokens
-        return wave_tokens(call.inputs, upstream.layers[call.layer], limits)
-
-    def _note_weights(self) -> None:
-        if self._noted is not self.pool.checked:
-            self._noted = self.pool.checked
-            for description in filter(None, self.pool.checked):
-                self.pins.note(description)

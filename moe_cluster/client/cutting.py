@@ -1,50 +1,65 @@
 """Cuts a request: into waves that a service's limits admit, and a wave into parts for several hosts."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
-from moe_cluster.calls import Inputs, LayerInfo, Limits, converted_bytes
+from moe_cluster.calls import Inputs, Limits, converted_bytes
+from moe_cluster.planning.parts import count_parts
 from moe_cluster.wire.direct import WHOLE
 
-_PART_BYTES = 256 << 10  # A smaller request crosses one link sooner than it could be cut.
+H = TypeVar("H")
+
 _ENVELOPE_BYTES = 4096  # that a request costs besides its rows
-
-
-class Target(Protocol):
-    @property
-    def room(self) -> int:
-        """The most tokens that this host can put in one step."""
-
-
-H = TypeVar("H", bound=Target)
 
 
 class Part(NamedTuple):
     inputs: Inputs
-    share: int
+    share: int = WHOLE
+    first_token: int = 0
 
 
-def wave_tokens(inputs: Inputs, info: LayerInfo, limits: Limits) -> int:
-    """The most tokens to have in flight. A wave takes a quarter of the queue at most, copies included."""
-    tokens = max(1, len(inputs.x))
-    sent = max(1, inputs.nbytes // tokens)
-    held = sent + converted_bytes(inputs, info) // tokens
-    by_message = (limits.max_message_bytes - _ENVELOPE_BYTES) // sent
-    return max(1, min(limits.max_request_tokens, by_message, (limits.max_queued_bytes // 4 - _ENVELOPE_BYTES) // held))
+class Rotation(Generic[H]):
+    """The hosts of one gang, which take parts in turn."""
+
+    def __init__(self, hosts: Sequence[H], room: int, first: int = 0) -> None:
+        """`room` is the most tokens that one of them can put in a step."""
+        self.hosts = hosts
+        self.room = room
+        self._turn = first
+
+    def next(self) -> H:
+        self._turn = turn = self._turn + 1
+        return self.hosts[turn % len(self.hosts)]
 
 
-def spread(inputs: Inputs, gangs: Sequence[Sequence[H]], turn: int) -> list[tuple[H, Part]]:
-    """Uses the first gang, from its host number `turn`. The others help only with more than it can take in a step."""
-    own, tokens = gangs[0], len(inputs.x)
-    first = own[turn % len(own)]
-    if tokens <= first.room and inputs.nbytes <= _PART_BYTES:
-        return [(first, Part(inputs, WHOLE))]
-    hosts = [own[(turn + step) % len(own)] for step in range(len(own))] + [h for gang in gangs[1:] for h in gang]
-    for_links, for_steps = min(len(own), -(-inputs.nbytes // _PART_BYTES)), min(len(hosts), -(-tokens // first.room))
-    count = max(1, min(tokens, max(for_links, for_steps)))
+def queued_bytes(inputs: Inputs) -> int:
+    """What a service counts against `max_queued_bytes`, or a little more."""
+    return inputs.nbytes + converted_bytes(inputs) + _ENVELOPE_BYTES
+
+
+def wave_tokens(inputs: Inputs, limits: Limits) -> int:
+    """The most tokens in one request. It takes a quarter of the queue at most."""
+    room = min(limits.max_message_bytes, limits.max_queued_bytes // 4) - _ENVELOPE_BYTES
+    row = (queued_bytes(inputs) - _ENVELOPE_BYTES) // max(1, len(inputs.x))
+    return max(1, min(limits.max_request_tokens, room // max(1, row)))
+
+
+def parts_for(inputs: Inputs, gangs: Sequence[Rotation[H]]) -> int:
+    own, all_hosts = gangs[0], sum([len(gang.hosts) for gang in gangs])
+    return count_parts(len(inputs.x), inputs.nbytes, own.room, len(own.hosts), all_hosts)
+
+
+def spread(inputs: Inputs, gangs: Sequence[Rotation[H]]) -> list[tuple[H, Part]]:
+    """Uses the first gang. The others help only with more than it can take in a step."""
+    count, tokens = parts_for(inputs, gangs), len(inputs.x)
+    if count == 1:
+        return [(gangs[0].next(), Part(inputs))]
+    takers = [gang for gang in gangs for _ in gang.hosts][:count]
+    is_one_step = count <= len(gangs[0].hosts)
 
     def part(index: int) -> Part:
-        share = WHOLE * (index + 1) // count - WHOLE * index // count if count <= len(own) else WHOLE
-        return Part(inputs.rows(tokens * index // count, tokens * (index + 1) // count), share)
+        start, stop = tokens * index // count, tokens * (index + 1) // count
+        share = WHOLE * (index + 1) // count - WHOLE * index // count if is_one_step else WHOLE
+        return Part(inputs.rows(start, stop), share, start)
 
-    return [(hosts[index], part(index)) for index in range(count)]
+    return [(gang.next(), part(index)) for index, gang in enumerate(takers)]

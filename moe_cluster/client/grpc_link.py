@@ -9,9 +9,9 @@ import itertools
 import queue
 import re
 import threading
-import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -23,14 +23,13 @@ from moe_cluster.client.settings import CLOSED, LOOPBACK, Dialing, is_dns_name
 from moe_cluster.errors import CancelledError, Error, UnavailableError, error_for
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.direct import Envelope
-from moe_cluster.wire.messages import read_message, write_message
+from moe_cluster.wire.messages import Parsed, read_message, write_message
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["MoeCluster"]
-# After failed look-ups, gRPC waits up to two minutes before the next, and has no setting for that. So a channel that
-# has no connection and no call is replaced.
+# A channel that could not connect fails every call until gRPC tries again, which after a failed look-up takes up to two
+# minutes. So it is replaced, and the next call makes a fresh attempt.
 _NO_CONNECTION = re.compile("resolving|resolution|failed to connect|backends failing|empty address list")
-_RENEW_SECONDS = 2.0
 
 
 class GrpcChannel:
@@ -40,8 +39,7 @@ class GrpcChannel:
         self.address, self.metadata, self._dialing = address, dialing.metadata, dialing
         self.stream: GrpcStream | None = None
         self._channel: Any = None
-        self._opened_at, self._unreachable = 0.0, False
-        self._threads: set[threading.Thread] = set()  # Each call has one, which ends with it.
+        self._calls: Counter[Any] = Counter()  # in progress, on that channel and on those that it has replaced
         self._lock, self._closed = threading.Lock(), False
 
     async def call(self, method: str, request: Any, timeout: float, on_message: Callable[[Any], object] = id) -> Any:
@@ -56,14 +54,15 @@ class GrpcChannel:
 
         def run() -> None:
             try:
-                stub = getattr(MoeClusterStub(self.open()), method)
-                streams = _SERVICE.methods_by_name[method].server_streaming
-                rpcs.append(rpc := (stub if streams else stub.future)(request, timeout, self.metadata))
-                if abandoned:
-                    rpc.cancel()
-                for message in rpc if streams else ():
-                    tell(False, message)
-                tell(True, None if streams else rpc.result())
+                with self.open() as channel:
+                    stub = getattr(MoeClusterStub(channel), method)
+                    streams = _SERVICE.methods_by_name[method].server_streaming
+                    rpcs.append(rpc := (stub if streams else stub.future)(request, timeout, self.metadata))
+                    if abandoned:
+                        rpc.cancel()
+                    for message in rpc if streams else ():
+                        tell(False, message)
+                    tell(True, None if streams else rpc.result())
             except Exception as error:
                 tell(True, self.error(error))
 
@@ -84,26 +83,34 @@ class GrpcChannel:
             self.stream = GrpcStream(self)
         return self.stream
 
-    def open(self) -> Any:
-        """gRPC's own channel. It connects when it is first used."""
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        """gRPC's own channel, for one call. It connects when it is first used."""
         with self._lock:
             if self._closed:
                 raise CancelledError(CLOSED)
-            others = {thread for thread in self._threads if thread.is_alive()}
-            self._threads = others | {threading.current_thread()}
-            if self._unreachable and not others and time.monotonic() - self._opened_at > _RENEW_SECONDS:
-                self._channel.close()
-                self._channel = None
-            self._unreachable = False
             if self._channel is None:
-                self._opened_at = time.monotonic()
                 options = _options(self.address, self._dialing.server_name)
                 if pems := self._dialing.pems:
                     credentials = grpc.ssl_channel_credentials(pems[0], pems[2], pems[1])
                     self._channel = grpc.secure_channel(self.address, credentials, options)
                 else:
                     self._channel = grpc.insecure_channel(self.address, options)
-            return self._channel
+            channel = self._channel
+            self._calls[channel] += 1
+        try:
+            yield channel
+        except grpc.RpcError as error:
+            with self._lock:
+                if self._channel is channel and _NO_CONNECTION.search(error.details() or ""):
+                    self._channel = None
+            raise
+        finally:
+            with self._lock:
+                self._calls[channel] -= 1
+                if not self._calls[channel] and channel is not self._channel:
+                    del self._calls[channel]
+                    channel.close()
 
     def error(self, error: Any) -> Error:
         """Ours, for gRPC's."""
@@ -112,7 +119,6 @@ class GrpcChannel:
         if not isinstance(error, grpc.RpcError):
             return UnavailableError(f"{self.address}: {error!r}")
         code, details = error.code().name, error.details() or ""
-        self._unreachable = code == "UNAVAILABLE" and is_dns_name(self.address) and bool(_NO_CONNECTION.search(details))
         if code in ("UNAVAILABLE", "CANCELLED"):  # A server that is stopping cancels calls that it has not begun.
             return UnavailableError(f"{self.address}: {details}")
         return error_for(code, details)
@@ -123,8 +129,9 @@ class GrpcChannel:
 
         def close() -> None:
             with self._lock:
-                if self._channel is not None:
-                    self._channel.close()
+                channels = list(self._calls)
+            for channel in channels:
+                channel.close()
 
         return start_thread(close)
 
@@ -158,22 +165,24 @@ class GrpcStream:
             self._outbox.put(pb.ForwardRequest(id=id, cancel=True).SerializeToString())
 
     def _read(self) -> None:
+        path, parse = f"/{_SERVICE.full_name}/ForwardStream", partial(read_message, pb.ForwardReply)
         try:
-            method = self._channel.open().stream_stream(
-                f"/{_SERVICE.full_name}/ForwardStream", response_deserializer=partial(read_message, pb.ForwardReply)
-            )
-            for parsed in method(iter(self._outbox.get, None), metadata=self._channel.metadata):
-                outcome = parsed.outcome()
-                if isinstance(outcome, UnavailableError):
-                    self._retire()  # Behind a DNS name, the next stream goes to another machine.
-                    outcome = UnavailableError(f"{self._channel.address}: {outcome}")
-                if deliver := self._waiting.pop(parsed.message.id, None):
-                    deliver(outcome)
-                del parsed, outcome, deliver
+            with self._channel.open() as channel:
+                method = channel.stream_stream(path, response_deserializer=parse)
+                for parsed in method(iter(self._outbox.get, None), metadata=self._channel.metadata):
+                    self._deliver(parsed)
+                    del parsed
         except Exception as error:
             self._end(self._channel.error(error))
         else:
             self._end(UnavailableError(f"{self._channel.address}: the server ended the stream"))
+
+    def _deliver(self, parsed: Parsed) -> None:
+        outcome = parsed.outcome()
+        if isinstance(outcome, UnavailableError):
+            self._retire()  # Behind a DNS name, the next stream goes to another machine.
+        if deliver := self._waiting.pop(parsed.message.id, None):
+            deliver(outcome)
 
     def _retire(self) -> None:
         self.retired = True

@@ -1,4 +1,4 @@
-"""The calling end of a direct connection in an event loop. Any number of requests share it."""
+"""The calling end of a direct connection. Any number of requests share it."""
 
 import itertools
 from collections.abc import Callable
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from moe_cluster.calls import Inputs
 from moe_cluster.errors import Error
-from moe_cluster.transport.framing import Connection
+from moe_cluster.transport.frames import Connection
 from moe_cluster.wire import direct
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import read_error
@@ -34,6 +34,14 @@ class Link(Protocol):
         """Does nothing if the request has been answered."""
 
 
+class Observer(Protocol):
+    def notice(self, link: "DirectLink", type: int, id: int, payload: Any) -> None:
+        """A frame that answers no request."""
+
+    def link_ended(self, link: "DirectLink") -> None:
+        """It is called before any request hears of the loss."""
+
+
 @dataclass(slots=True)
 class _Sent:
     deliver: Deliver
@@ -42,10 +50,9 @@ class _Sent:
 
 
 class DirectLink:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, observer: Observer | None = None) -> None:
         self.connection = connection
-        self.on_notice: Callable[[int, int, Any], object] = lambda *_: None  # for frames that answer no request
-        self.on_end: Callable[[], object] = lambda: None  # It is called before any request hears of the loss.
+        self.observer = observer
         self._ids = itertools.count(1)
         self._sent: dict[int, _Sent] = {}
 
@@ -82,13 +89,15 @@ class DirectLink:
             outcome = read_outcome(type, payload)
             if sent := self._sent.pop(id, None):
                 sent.deliver(outcome)
-        elif type != direct.IN_STEP:
-            self.on_notice(type, id, payload)
-        elif sent := self._sent.get(id):
-            sent.started = any(payload)
+        elif type == direct.IN_STEP:
+            if sent := self._sent.get(id):
+                sent.started = any(payload)
+        elif self.observer:
+            self.observer.notice(self, type, id, payload)
 
     def ended(self) -> None:
-        self.on_end()
+        if self.observer:
+            self.observer.link_ended(self)
         while self._sent:
             sent = self._sent.pop(next(iter(self._sent)))
             sent.deliver(Lost(sent.started))

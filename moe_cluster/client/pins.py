@@ -5,7 +5,6 @@ import math
 import time
 
 from moe_cluster.calls import Description
-from moe_cluster.errors import WeightsChangedError
 
 log = logging.getLogger(__name__)
 
@@ -31,16 +30,14 @@ class Pins:
     def demanded(self, layer: int) -> str:
         return self._digests.get(layer, "") if self.pinned else ""
 
-    def check(self, layer: int, digest: str, demanded: str) -> None:
-        """Of a reply. An older server ignores what a request demands, so that is checked here too."""
-        if self.pinned:
-            if digest != (pinned := demanded or self._digests.setdefault(layer, digest)):
-                raise WeightsChangedError.of(layer, pinned, digest)
-        elif digest != (expected := self._digests.setdefault(layer, digest)):
+    def check(self, layer: int, digest: str) -> None:
+        """Of a reply. The service itself refuses a pinned request that meets other weights."""
+        expected = self._digests.setdefault(layer, digest)
+        if digest != expected and not self.pinned:
             self._digests[layer] = digest
             is_new = (layer, digest) not in self._seen  # Two addresses may answer in turn.
             self._seen |= {(layer, expected), (layer, digest)}
             if is_new and (now := time.monotonic()) > self._warned_at + _QUIET_SECONDS:
                 self._warned_at = now
-                change = layer, expected or "unknown", digest or "unknown"
+                change = layer, expected, digest
                 log.warning("the weights of layer %d have changed from %s to %s; pin=True would refuse them", *change)

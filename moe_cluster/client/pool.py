@@ -8,31 +8,24 @@ from dataclasses import replace
 from typing import Any
 
 from moe_cluster.calls import Description
+from moe_cluster.client.pins import Pins
 from moe_cluster.client.sameness import require_same_model
 from moe_cluster.client.settings import Dialing
+from moe_cluster.client.turns import Turns, successors
 from moe_cluster.client.upstream import Upstream
 from moe_cluster.errors import UnavailableError
 
 _STRAGGLER_SECONDS = 1.0  # for which the other addresses are awaited, once one has answered
-_ENGINE_RUN = 4  # calls for ever later layers, which show that the caller is walking through the model
 
 
 class Pool:
-    def __init__(self, dialing: Dialing) -> None:
+    def __init__(self, dialing: Dialing, pins: Pins) -> None:
         self.upstreams = [Upstream(address, dialing) for address in dialing.addresses]
-        self.checked: list[Description | None] = []  # the descriptions that were last seen to agree
+        self.turns = Turns(random.randrange(len(self.upstreams)))
+        self.successors: dict[int, int] = {}
+        self._pins = pins
+        self._checked: list[Description] = []  # those that were last seen to agree
         self._admitted: dict[str, Description] = {}  # by address
-        self._turn = random.randrange(len(self.upstreams))
-        self._last_layer, self._run = -1, 0
-
-    def turn(self, layer: int = -1) -> int:
-        """Calls take turns. An engine stays where it is, so that it can travel in a convoy."""
-        if layer > self._last_layer:
-            self._run += 1
-        else:
-            self._turn, self._run = self._turn + (self._run < _ENGINE_RUN), 0
-        self._last_layer = layer
-        return self._turn
 
     def pick(self, turn: int, layer: int | None = None) -> tuple[Upstream, int] | None:
         """One that is known to hold the layer, passing over those that have just failed; and a turn among its gangs."""
@@ -45,11 +38,11 @@ class Pool:
 
     def is_ready(self, upstream: Upstream) -> bool:
         """Whether a request can go there without anything being asked or checked first."""
-        return upstream.fresh_until > time.monotonic() and any(upstream.description is seen for seen in self.checked)
+        return upstream.fresh_until > time.monotonic() and any(upstream.description is seen for seen in self._checked)
 
     async def holder(self, layer: int, turn: int) -> tuple[Upstream, int]:
         """A ready one. Raises `InvalidArgumentError` only if every address has said that it lacks the layer."""
-        if not self.checked or (picked := self.pick(turn, layer)) is None:
+        if not self._checked or (picked := self.pick(turn, layer)) is None:
             failures = await some_of([one.connect() for one in self.upstreams])
             whole = self.describe()
             if (picked := self.pick(turn, layer)) is None:
@@ -79,9 +72,12 @@ class Pool:
                 if other != address:
                     require_same_model((other, description), (address, known[address]), address not in self._admitted)
             self._admitted[address] = known[address]
-        self.checked = list(known.values())
         layers = {info.layer: info for description in reversed(known.values()) for info in description.layers}
-        return replace(next(iter(known.values())), layers=tuple(layers[number] for number in sorted(layers)))
+        whole = replace(next(iter(known.values())), layers=tuple(layers[number] for number in sorted(layers)))
+        self._pins.note(whole)
+        self.successors = successors(sorted(layers))
+        self._checked = list(known.values())
+        return whole
 
 
 async def some_of(tasks: Sequence[asyncio.Task[Any]]) -> list[BaseException]:

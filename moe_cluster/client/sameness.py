@@ -13,7 +13,7 @@ _SHAPES = "hidden", "num_experts", "width", "routing", "activation", "shared_wid
 def require_same_model(one: Served, other: Served, weights_too: bool) -> None:
     """Weights are compared only when an address is first met. Later they may differ, and digests then show that."""
     for what, ours, theirs in _comparisons(one[1], other[1], weights_too):
-        if ours != theirs and "" not in (ours, theirs):  # Random weights and older servers have no fingerprints.
+        if ours != theirs and "" not in (ours, theirs):  # Random weights have no fingerprints.
             raise ConfigError(
                 f"{one[0]} serves {one[1].model} and {other[0]} serves {other[1].model}, which are different models: "
                 f"{what} is {ours} at one and {theirs} at the other"

@@ -1,25 +1,26 @@
 """One address of a client: what is served there, and the best way in."""
 
 import asyncio
-import itertools
 import logging
 import queue
 import secrets
 import time
+from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 
 from moe_cluster.calls import Description, Inputs, LayerInfo
 from moe_cluster.client.attempts import Attempts
-from moe_cluster.client.cutting import Part, spread
-from moe_cluster.client.entrances import Entrance, Entrances
+from moe_cluster.client.cutting import Part, Rotation, parts_for, queued_bytes, spread
 from moe_cluster.client.grpc_link import GrpcChannel
 from moe_cluster.client.link import Link, Lost, Outcome
+from moe_cluster.client.peers import Peer, Peers
+from moe_cluster.client.scatter import Scatter
 from moe_cluster.client.settings import Dialing, host_of
-from moe_cluster.errors import ConfigError, DeadlineExceededError, Error, UnavailableError
+from moe_cluster.client.window import SendWindow
+from moe_cluster.errors import DeadlineExceededError, Error, UnavailableError
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import read_description
-from moe_cluster.wire.direct import Envelope, Reply, joined
+from moe_cluster.wire.direct import Envelope, Reply
 
 log = logging.getLogger(__name__)
 
@@ -27,32 +28,43 @@ _DESCRIBE_SECONDS = 20.0
 _FALL_BACK_SECONDS = 0.8  # for which a first call waits for the direct way
 _OFFER_SECONDS = 300.0  # after which a new one is fetched. So a DNS name is looked up, and the direct way tried, again.
 _SHUN_SECONDS = 1.0
+_LOST = "the connection was lost"
 
 
 class Upstream:
-    """Lives in the event loop. Only `fail` and `forward_here` may be called from other threads."""
+    """Lives in the event loop. Only `fail`, `fresh_until` and `forward_here` are for other threads too."""
 
     def __init__(self, address: str, dialing: Dialing) -> None:
-        self.address, self.channel = address, GrpcChannel(address, dialing)
+        self.address = address
+        self.channel = GrpcChannel(address, dialing)
         self.description: Description | None = None
         self.layers: dict[int, LayerInfo] = {}
         self.offered: pb.DescribeReply | None = None  # the last one with an offer; a forked child begins with it
-        self.shunned_until = self.fresh_until = 0.0
+        self.shunned_until = 0.0
+        self.window = SendWindow()
+        self.peers: Peers | None = None
+        self._fresh_until = 0.0
         self._dialing = dialing
-        self._entrances: Entrances | None = None
-        self._retired: set[Entrances] = set()
+        self._retired: set[Peers] = set()
         self._connecting: asyncio.Task[None] | None = None
-        self._host_turns = itertools.count()
         self._said = False
 
-    def fail(self) -> None:
-        """Other addresses go first for a while, and this one is asked afresh what it serves."""
-        self.shunned_until, self.fresh_until = time.monotonic() + _SHUN_SECONDS, 0.0
+    @property
+    def fresh_until(self) -> float:
+        """When what it serves must be asked again. 0 if that must be done before it is sent anything."""
+        peers = self.peers
+        return 0 if peers and peers.was_lost else self._fresh_until
 
-    async def describe(self, timeout: float, direct: bool = False) -> pb.DescribeReply:
-        reply: pb.DescribeReply = await self.channel.call("Describe", pb.DescribeRequest(direct=direct), timeout)
-        self._learn(reply)
-        return reply
+    def shun(self) -> None:
+        """Other addresses go first for a while."""
+        self.shunned_until = time.monotonic() + _SHUN_SECONDS
+
+    def fail(self) -> None:
+        self.shun()
+        self._fresh_until = 0
+
+    async def describe(self, timeout: float) -> None:
+        self._learn(await self.channel.call("Describe", pb.DescribeRequest(), timeout))
 
     def connect(self) -> asyncio.Task[None]:
         """Learns what is served, and opens the direct way. All who wait for that share one task."""
@@ -61,179 +73,169 @@ class Upstream:
             self._connecting.add_done_callback(lambda task: task.cancelled() or task.exception())
         return self._connecting
 
-    async def forward(self, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> Reply | None:
-        """One try. Returns None if it must be repeated at once, having lost its hosts or met two sets of weights."""
-        entrances, front = self._entrances, self._front()
-        sends: list[tuple[Link, Envelope, Inputs]]
-        if entrances and entrances.gangs and not attempts.losses:
-            parts = self._spread(inputs, entrances, attempts, turn)
-            sends = [(host.link, envelope._replace(share=part.share), part.inputs) for host, part in parts]
-        else:
-            sends = [(front.link if front else self.channel.link(), envelope._replace(losses=attempts.losses), inputs)]
-        outcomes = await _exchange(sends, from_a_thread=front is None)
-        replies = [
-            self._reply(outcome, attempts, at_front=not front or sends[0][0] is front.link) for outcome in outcomes
-        ]
-        if not all(replies):
-            return None
-        if (whole := joined(replies, at_once=True)) is None:  # type: ignore[arg-type]
-            attempts.one_gang = True
-        return whole
+    async def forward(self, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> Reply:
+        """One try."""
+        size = queued_bytes(inputs)
+        await self.window.enter(size, attempts.deadline)
+        request = _Request(self, envelope._replace(losses=attempts.losses), inputs, attempts, turn)
+        try:
+            request.send()
+            return self._reply(await request.outcome)
+        finally:
+            request.cancel()
+            self.window.leave(size)
 
     def forward_here(self, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> Reply | None:
         """The same on the calling thread, if the way is open and the request is in one part. Otherwise None."""
-        entrances, entrance = self._entrances, (front := self._front())
-        if entrances and (parts := self._spread(inputs, entrances, attempts, turn)):
-            (entrance, _), *others = parts
-            if others:
-                return None
-        if entrance:
-            outcome = entrance.exchange(envelope, inputs, attempts.deadline)
-        elif (stream := self.channel.stream) and not stream.retired:
-            answers: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
-            id = stream.request(envelope, inputs, answers.put)
-            try:
-                outcome = answers.get(timeout=attempts.left())
-            except queue.Empty:
-                raise attempts.error() from None
-            finally:
-                stream.cancel(id)
-        else:
+        gangs = self.gangs(turn)
+        if gangs and parts_for(inputs, gangs) > 1:
             return None
-        return None if outcome is None else self._reply(outcome, attempts, at_front=entrance is front)
+        peer = gangs[0].next() if gangs else self.front()
+        outcome = peer.exchange(envelope, inputs, attempts.deadline) if peer else self._by_grpc(envelope, inputs)
+        if isinstance(outcome, Lost):
+            attempts.left()
+            if not gangs:
+                return self._reply(UnavailableError(_LOST))
+            attempts.losses = 1
+            return None
+        return None if outcome is None else self._reply(outcome)
 
-    def close(self) -> None:
-        if self._connecting:
-            self._connecting.cancel()
-        for entrances in filter(None, (self._entrances, *self._retired)):
-            entrances.close()
-
-    def _spread(
-        self, inputs: Inputs, entrances: Entrances, attempts: Attempts, turn: int
-    ) -> list[tuple[Entrance, Part]]:
-        if not (gangs := entrances.gangs):
+    def gangs(self, turn: int) -> list[Rotation[Peer]]:
+        """Those whose hosts can be reached, from the one whose turn it is."""
+        peers = self.peers
+        if not (peers and (gangs := peers.gangs)):
             return []
-        first = (turn + entrances.turn) % len(gangs)
-        gangs = [gangs[first]] if attempts.one_gang else gangs[first:] + gangs[:first]
-        return spread(inputs, gangs, next(self._host_turns) + entrances.turn)
+        first = (turn + peers.turn) % len(gangs)
+        return gangs[first:] + gangs[:first]
 
-    def _front(self) -> Entrance | None:
-        front = self._entrances.front if self._entrances else None
+    def front(self) -> Peer | None:
+        peers = self.peers
+        front = peers.front if peers else None
         if front is None and self._dialing.transport == "direct":
             raise UnavailableError(f"{self.address}: the direct connection was lost")
         return front
 
-    def _reply(self, outcome: Outcome, attempts: Attempts, at_front: bool) -> Reply | None:
+    def close(self) -> None:
+        if self._connecting:
+            self._connecting.cancel()
+        for peers in filter(None, (self.peers, *self._retired)):
+            peers.close()
+
+    def _by_grpc(self, envelope: Envelope, inputs: Inputs) -> Outcome | None:
+        stream = self.channel.stream
+        if stream is None or stream.retired:
+            return None
+        answers: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
+        id = stream.request(envelope, inputs, answers.put)
+        try:
+            return answers.get(timeout=envelope.timeout)
+        except queue.Empty:
+            return Lost()
+        finally:
+            stream.cancel(id)
+
+    def _reply(self, outcome: Reply | Error) -> Reply:
         if isinstance(outcome, Reply):
             return outcome
-        if isinstance(outcome, Lost):
-            attempts.left()
-            if not at_front:  # The front-end knows which hosts are left, and counts any further losses.
-                attempts.losses = 1
-                return None
-            outcome = UnavailableError("the connection was lost")
         if isinstance(outcome, UnavailableError) and not str(outcome).startswith(self.address):
-            outcome = UnavailableError(f"{self.address}: {outcome}")
+            raise UnavailableError(f"{self.address}: {outcome}")
         raise outcome
 
     def _learn(self, reply: pb.DescribeReply) -> None:
         description = read_description(reply)
-        self.layers, self.description = {info.layer: info for info in description.layers}, description
+        assert description.limits
+        self.window.limits = description.limits
+        self.layers = {info.layer: info for info in description.layers}
+        self.description = description
 
     async def _connect(self) -> None:
         wanted = self._dialing.transport != "grpc"
+        inherited = self.offered if self.description is None else None
         try:
-            if (
-                self.offered
-                and self.description is None
-                and await self._accept(self.offered, secrets.randbits(32)) == ""
-            ):
-                self._learn(self.offered)
+            if inherited and not await self._accept(inherited, secrets.randbits(32)):
+                self._learn(inherited)
             else:
                 reply = await self.channel.call("Describe", pb.DescribeRequest(direct=wanted), _DESCRIBE_SECONDS)
                 if wanted and (obstacle := await self._accept(reply)):
-                    self._fall_back(obstacle, reply.HasField("offer"))
+                    self._fall_back(obstacle)
                 self._learn(reply)
         except Error as error:
             self.fail()
             if isinstance(error, DeadlineExceededError):
                 raise UnavailableError(f"{self.address}: no answer") from None
             raise
-        self.fresh_until = time.monotonic() + _OFFER_SECONDS
+        self._fresh_until = time.monotonic() + _OFFER_SECONDS
 
     async def _accept(self, reply: pb.DescribeReply, branch: int = 0) -> str:
         """Opens what is offered. Returns what is in the way, if anything."""
-        if not reply.HasField("offer"):
-            self._replace(None)
-            return "the server is an older release, which offers none"
         if self._dialing.pems and not reply.offer.certificate:
             self._replace(None)
             return "it would not be encrypted, since TLS ends before the service"
-        entrances = Entrances(host_of(self.address), reply.offer, branch)
-        self._retired.add(entrances)  # so that `close` finds it
+        peers = Peers(host_of(self.address), reply.offer, branch)
+        self._retired.add(peers)  # so that `close` finds it
         with suppress(TimeoutError):
             async with asyncio.timeout(None if self._dialing.transport == "direct" else _FALL_BACK_SECONDS):
-                await entrances.settled.wait()
-        self._retired.discard(entrances)
-        self._replace(entrances)  # If it is only slow, it takes over once it is open.
+                await peers.settled.wait()
+        self._retired.discard(peers)
+        self._replace(peers)  # If it is only slow, it takes over once it is open.
         self.offered = reply
-        return "" if entrances.front else entrances.failure or f"port {reply.offer.port} does not answer"
+        return "" if peers.front else peers.failure or f"port {reply.offer.port} does not answer"
 
-    def _fall_back(self, obstacle: str, offered: bool) -> None:
+    def _fall_back(self, obstacle: str) -> None:
         message = f"{self.address}: no direct transport ({obstacle})"
         if self._dialing.transport == "direct":
-            raise (UnavailableError if offered else ConfigError)(message)
+            raise UnavailableError(message)
         if not self._said:
             self._said = True
             log.warning("%s; using gRPC, which is slower. transport='grpc' skips the attempt", message)
 
-    def _replace(self, entrances: Entrances | None) -> None:
+    def _replace(self, peers: Peers | None) -> None:
         """The earlier connections stay open until their requests have been answered."""
-        old, self._entrances = self._entrances, entrances
-
-        def close_if_idle(old: Entrances) -> None:
-            if old.busy:
-                asyncio.get_running_loop().call_later(1, close_if_idle, old)
-            else:
-                self._retired.discard(old)
-                old.close()
-
+        old, self.peers = self.peers, peers
         if old:
             self._retired.add(old)
-            asyncio.get_running_loop().call_later(1, close_if_idle, old)
-        if entrances and entrances.front:
-            entrances.front.link.on_end = partial(self._lose, entrances)
+            asyncio.get_running_loop().call_later(1, self._close_if_idle, old)
 
-    def _lose(self, entrances: Entrances) -> None:
-        entrances.close()
-        if self._entrances is entrances:
-            self.fail()
+    def _close_if_idle(self, old: Peers) -> None:
+        if old.busy:
+            asyncio.get_running_loop().call_later(1, self._close_if_idle, old)
+        else:
+            self._retired.discard(old)
+            old.close()
 
 
-async def _exchange(sends: list[tuple[Link, Envelope, Inputs]], from_a_thread: bool) -> list[Outcome]:
-    """Returns every outcome in order, or the first that is no reply. Whatever is still out is then withdrawn."""
-    loop = asyncio.get_running_loop()
-    done: asyncio.Future[list[Outcome]] = loop.create_future()
-    replies: dict[int, Outcome] = {}
+class _Request(Scatter):
+    """It goes straight to the hosts if it can. After a loss it goes to the front-end, which knows which are left."""
 
-    def deliver(index: int, outcome: Outcome) -> None:
-        replies[index] = outcome
-        if done.done():
-            return
-        if not isinstance(outcome, Reply):
-            done.set_result([outcome])
-        elif len(replies) == len(sends):
-            done.set_result([replies[index] for index in range(len(sends))])
+    def __init__(self, upstream: Upstream, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> None:
+        super().__init__(envelope, inputs, attempts.deadline)
+        self.one_gang = attempts.one_gang
+        self._loop = asyncio.get_running_loop()
+        self.outcome: asyncio.Future[Reply | Error] = self._loop.create_future()
+        self._upstream = upstream
+        self._turn = turn
+        self._at_hosts = self._by_grpc = False
 
-    def hand_over(index: int, outcome: Outcome) -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(deliver, index, outcome)
+    def route(self) -> Sequence[tuple[Link, Part]]:
+        gangs = [] if self.envelope.losses else self._upstream.gangs(self._turn)
+        self._at_hosts = bool(gangs)
+        if gangs:
+            return [(peer.link, part) for peer, part in spread(self.inputs, gangs[:1] if self.one_gang else gangs)]
+        front = self._upstream.front()
+        self._by_grpc = front is None
+        return [(front.link if front else self._upstream.channel.link(), Part(self.inputs))]
 
-    sent = []
-    try:
-        for index, (link, envelope, inputs) in enumerate(sends):
-            sent.append((link, link.request(envelope, inputs, partial(hand_over if from_a_thread else deliver, index))))
-        return await done
-    finally:
-        for link, id in sent:
-            link.cancel(id)
+    def lost(self, loss: Lost) -> None:
+        if not self._at_hosts:
+            raise UnavailableError(_LOST)
+
+    def deliver(self, outcome: Reply | Error) -> None:
+        if self._by_grpc:  # That link delivers on a thread of its own.
+            with suppress(RuntimeError):  # The loop has closed.
+                self._loop.call_soon_threadsafe(self._settle, outcome)
+        else:
+            self._settle(outcome)
+
+    def _settle(self, outcome: Reply | Error) -> None:
+        if not self.outcome.done():
+            self.outcome.set_result(outcome)

@@ -1,12 +1,13 @@
 """An ingress's running counts. They cost an addition each; whoever exports them reads `status`."""
 
 import bisect
+import threading
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
-from moe_cluster.monitoring.slowness import slowest
+from moe_cluster.monitoring.slowness import SLOW_SECONDS, slowest
 from moe_cluster.wire import moe_pb2 as pb
 
 _BOUNDS = (*(mantissa * 10.0**power for power in range(-4, 2) for mantissa in (1, 2.5, 5)), 100.0)
@@ -35,41 +36,76 @@ class Meters:
     queue_seconds: Histogram = field(default_factory=Histogram)
     step_seconds: Histogram = field(default_factory=Histogram)
     total_seconds: Histogram = field(default_factory=Histogram)
-    slow: list[pb.Slow] = field(default_factory=list)  # since they were last taken
+
+    def __post_init__(self) -> None:
+        self._slow: list[pb.Slow] = []  # since they were last taken
+        self._lock = threading.Lock()
+
+    def accepted(self) -> None:
+        with self._lock:
+            self.requests += 1
+
+    def refused(self, code: str) -> None:
+        with self._lock:
+            self.outcomes[code] += 1
+
+    def answered(self, queue_seconds: float, total_seconds: float) -> None:
+        with self._lock:
+            self.outcomes["OK"] += 1
+            self.queue_seconds.add(queue_seconds)
+            self.total_seconds.add(total_seconds)
+
+    def filled(self, tokens: int, room: int) -> None:
+        """On every host, for its own part of a step."""
+        with self._lock:
+            self.tokens += tokens
+            self.padding_tokens += room - tokens
+
+    def stepped(self, number: int, layer: int, tokens: int, bucket: int, seconds: float) -> None:
+        """On one host, for the whole step."""
+        with self._lock:
+            self.steps += 1
+            self.step_seconds.add(seconds)
+        if seconds > SLOW_SECONDS:
+            event = pb.Slow(kind="step", id=number, layer=layer, tokens=tokens, bucket=bucket)
+            event.seconds = event.compute_seconds = seconds
+            self.note_slow(event)
 
     def note_slow(self, event: pb.Slow) -> None:
         event.ended_at = time.time()
-        self.slow = slowest([*self.slow, event])
+        with self._lock:
+            self._slow = slowest([*self._slow, event])
 
     def take_slow(self) -> list[pb.Slow]:
-        slow, self.slow = self.slow, []
+        with self._lock:
+            slow, self._slow = self._slow, []
         return slow
-
-    def answered(self, queue_seconds: float, total_seconds: float) -> None:
-        self.outcomes["OK"] += 1
-        self.queue_seconds.add(queue_seconds)
-        self.total_seconds.add(total_seconds)
 
     def take(self) -> pb.Traffic:
         """On a host: returns the counts, and begins again from zero."""
-        traffic = self.status()
-        vars(self).update(vars(Meters(slow=self.slow)))
-        return traffic
+        with self._lock:
+            counted = replace(self)
+            vars(self).update(Meters()._counts())
+        return counted.status()
 
     def add(self, traffic: pb.Traffic) -> None:
         """At the front-end: adds what a host has counted."""
-        self.outcomes.update({outcome.code: outcome.count for outcome in traffic.outcomes})
-        for name, ours in vars(self).items():
-            theirs: Any = getattr(traffic, name, None)
-            if isinstance(ours, Histogram):
-                ours.counts = [a + b for a, b in zip(ours.counts, theirs.counts, strict=True)]
-                ours.sum += theirs.sum
-            elif isinstance(ours, int):
-                setattr(self, name, ours + theirs)
+        with self._lock:
+            self.outcomes.update({outcome.code: outcome.count for outcome in traffic.outcomes})
+            for name, ours in self._counts().items():
+                theirs = getattr(traffic, name)
+                if isinstance(ours, Histogram):
+                    ours.counts = [a + b for a, b in zip(ours.counts, theirs.counts, strict=True)]
+                    ours.sum += theirs.sum
+                elif isinstance(ours, int):
+                    setattr(self, name, ours + theirs)
 
     def status(self) -> pb.Traffic:
-        outcomes = [pb.Outcome(code=code, count=count) for code, count in sorted(self.outcomes.items())]
-        fields: dict[str, Any] = {k: vars(v) if isinstance(v, Histogram) else v for k, v in vars(self).items()}
-        fields["outcomes"] = outcomes
-        del fields["slow"]
-        return pb.Traffic(**fields)
+        with self._lock:
+            counts = self._counts()
+            counts |= {name: vars(one) for name, one in counts.items() if isinstance(one, Histogram)}
+            counts["outcomes"] = [pb.Outcome(code=code, count=count) for code, count in sorted(self.outcomes.items())]
+            return pb.Traffic(**counts)
+
+    def _counts(self) -> dict[str, Any]:
+        return {one.name: getattr(self, one.name) for one in fields(self)}

@@ -25,8 +25,8 @@ def slowest(events: Iterable[pb.Slow]) -> list[pb.Slow]:
     return sorted(events, key=lambda event: -event.seconds)[:KEPT]
 
 
-class Pulse:
-    """Notices when the event loop stands still. What arrives meanwhile lies unread, where no clock of ours sees it."""
+class StallClock:
+    """Notices when the process stands still. What arrives meanwhile lies unread, where no clock of ours sees it."""
 
     def __init__(self) -> None:
         self._beat_at, self._last_gap = time.monotonic(), 0.0

@@ -9,7 +9,7 @@ from moe_cluster.planning import sizing
 from moe_cluster.planning.chips import Chip, Slice
 from moe_cluster.planning.cost import Deployment, candidate_paths
 from moe_cluster.planning.feeding import Engines, Feeding, feed
-from moe_cluster.planning.host_path import MEASURED
+from moe_cluster.planning.host_costs import MEASURED
 from moe_cluster.planning.layout import expert_shards, weight_bytes
 from moe_cluster.planning.rounding import why_not_on_tpu
 from moe_cluster.planning.traffic import LANES
@@ -79,10 +79,12 @@ class PlanReport(TypedDict):
     hosts: int
     machine_type: str
     host_gbps: float
+    host_vcpus: int
     engine_batch: int
     round_trip_seconds: float
     fed: Feeding
     fed_with_fp8_rows: Feeding
+    fed_with_tls: Feeding
     price_per_million_tokens: float | None
     buckets: list[sizing.Bucket]
     temp_bytes: NotRequired[int]
@@ -134,13 +136,14 @@ def report(model: str, question: Question, layout: Layout) -> PlanReport:
     step, best = layout.buckets[-1], best_layout(question, slice)
     leaner = leaner_layout(question, layout)
     smallest, engines = smallest_layout(question, slice.chip), question.engines
-    fed, fed_fp8 = (
-        feed(layout.deployment, layout.buckets, layers, replace(engines, fp8_rows=on)) for on in (False, True)
+    fed, fed_fp8, fed_tls = (
+        feed(layout.deployment, layout.buckets, layers, one)
+        for one in (engines, replace(engines, rows="fp8"), replace(engines, rows="tls"))
     )
     price = question.prices.get(slice.chip.name)
     # A gRPC client's row crosses the front-end's link twice in each direction: from the client to a host, and back.
     network_rows = question.network_gbps * 1e9 / 8 / (2 * sizing.row_bytes(spec))
-    front_end = MEASURED.front_end_seconds + MEASURED.front_end_host_seconds * slice.hosts
+    front_end = MEASURED.front_end.of(step["tokens"] / engines.batch, step["tokens"] * sizing.row_bytes(spec))
     return {
         "model": model,
         "tpu": str(slice),
@@ -165,10 +168,12 @@ def report(model: str, question: Question, layout: Layout) -> PlanReport:
         "hosts": slice.hosts,
         "machine_type": slice.machine.name,
         "host_gbps": slice.machine.gbps,
+        "host_vcpus": slice.machine.vcpus,
         "engine_batch": engines.batch,
         "round_trip_seconds": engines.round_trip_seconds,
         "fed": fed,
         "fed_with_fp8_rows": fed_fp8,
+        "fed_with_tls": fed_tls,
         "price_per_million_tokens": None if price is None else price * fed["chip_hours_per_million"],
         "buckets": layout.buckets,
     }

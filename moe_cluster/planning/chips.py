@@ -60,18 +60,19 @@ CHIPS = {
 class Machine:
     name: str  # its machine type on GKE
     gbps: float  # of one NIC, each way. Some have two, but a host listens at one address.
+    vcpus: int  # two to a core
 
 
 # By chip, and chips on a host. Those of v5e are shares of the two NICs of 100 Gbit/s that eight chips have.
 MACHINES = {
-    ("v5e", 1): Machine("ct5lp-hightpu-1t", 25),
-    ("v5e", 4): Machine("ct5lp-hightpu-4t", 100),
-    ("v5e", 8): Machine("ct5lp-hightpu-8t", 100),
-    ("v5p", 4): Machine("ct5p-hightpu-4t", 200),
-    ("v6e", 1): Machine("ct6e-standard-1t", 50),
-    ("v6e", 4): Machine("ct6e-standard-4t", 200),
-    ("v6e", 8): Machine("ct6e-standard-8t", 200),
-    ("v7x", 4): Machine("tpu7x-standard-4t", 200),
+    ("v5e", 1): Machine("ct5lp-hightpu-1t", 25, 24),
+    ("v5e", 4): Machine("ct5lp-hightpu-4t", 100, 112),
+    ("v5e", 8): Machine("ct5lp-hightpu-8t", 100, 224),
+    ("v5p", 4): Machine("ct5p-hightpu-4t", 200, 208),
+    ("v6e", 1): Machine("ct6e-standard-1t", 50, 44),
+    ("v6e", 4): Machine("ct6e-standard-4t", 200, 180),
+    ("v6e", 8): Machine("ct6e-standard-8t", 200, 180),
+    ("v7x", 4): Machine("tpu7x-standard-4t", 200, 224),
 }
 
 

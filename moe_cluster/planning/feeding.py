@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
+from moe_cluster.arrays import SCALE_BYTES
 from moe_cluster.planning.cost import Deployment
-from moe_cluster.planning.host_path import MEASURED, HostPath
+from moe_cluster.planning.host_costs import MEASURED, HostCosts
+from moe_cluster.planning.parts import count_parts
 from moe_cluster.planning.sizing import Bucket, row_bytes
 
 
@@ -16,7 +18,7 @@ class Engines:
 
     batch: int = 64
     round_trip_seconds: float = 0.2e-3  # of the network alone, between an engine and a host
-    fp8_rows: bool = False
+    rows: Literal["plain", "fp8", "tls"] = "plain"
 
 
 class StepTimes(NamedTuple):
@@ -24,12 +26,8 @@ class StepTimes(NamedTuple):
 
     chips: float
     network: float  # on the busiest host's NIC, one way
-    hosts: float  # on the busiest host's processor
+    hosts: float  # on rank 0's processors, the sequencer included
     sequencer: float
-
-    @property
-    def latency(self) -> float:
-        return sum(self) + self.network  # The answer crosses the NIC too.
 
 
 class Feeding(TypedDict):
@@ -46,19 +44,18 @@ class Feeding(TypedDict):
 
 
 def feed(
-    deployment: Deployment, buckets: Sequence[Bucket], layers: int, engines: Engines, path: HostPath = MEASURED
+    deployment: Deployment, buckets: Sequence[Bucket], layers: int, engines: Engines, costs: HostCosts = MEASURED
 ) -> Feeding:
     largest = buckets[-1]["tokens"]
-    full = stages(deployment, buckets, largest, engines, path)
+    full, full_latency = stages(deployment, buckets, engines, costs, is_full=True)
     rates = {name: largest / (seconds * layers) for name, seconds in full._asdict().items()}
     bound = min(rates, key=rates.__getitem__)
 
     # A batch that is larger than a step takes several, which follow each other through the stages.
     steps = math.ceil(engines.batch / largest)
-    alone = stages(deployment, buckets, min(engines.batch, largest), engines, path)
-    alone_seconds, full_seconds = (
-        layers * (engines.round_trip_seconds + step.latency + (steps - 1) * max(step)) for step in (alone, full)
-    )
+    alone, alone_latency = stages(deployment, buckets, engines, costs, is_full=False)
+    alone_seconds = layers * (engines.round_trip_seconds + alone_latency + (steps - 1) * max(alone))
+    full_seconds = layers * (engines.round_trip_seconds + full_latency + (steps - 1) * max(full))
     return {
         "tokens_per_second": rates[bound],
         "share": rates[bound] / rates["chips"],
@@ -72,17 +69,26 @@ def feed(
 
 
 def stages(
-    deployment: Deployment, buckets: Sequence[Bucket], tokens: int, engines: Engines, path: HostPath
-) -> StepTimes:
-    """Of a step of `tokens`. A request goes to one host, unless it is more than that host's share of a step."""
+    deployment: Deployment, buckets: Sequence[Bucket], engines: Engines, costs: HostCosts, is_full: bool
+) -> tuple[StepTimes, float]:
+    """Of a full step, or of one with a single engine's rows; and the time that a request takes through them all."""
     spec, slice = deployment.spec, deployment.slice
     room = math.ceil(buckets[-1]["tokens"] / slice.hosts)
-    rows = min(tokens, room)  # on the busiest host
-    row = (spec.hidden + 4 if engines.fp8_rows else row_bytes(spec)) + 8 * spec.routing.top_k
-    for_each_row = row / path.bytes_per_second + engines.fp8_rows * spec.hidden * path.fp8_value_seconds
-    return StepTimes(
+    row = (spec.hidden + SCALE_BYTES if engines.rows == "fp8" else row_bytes(spec)) + 8 * spec.routing.top_k
+    parts = count_parts(engines.batch, engines.batch * row, room, slice.hosts, slice.hosts)
+    request_rows = min(room, math.ceil(engines.batch / parts))
+    rows = room if is_full else request_rows  # on the busiest host, whose shards set the bucket
+    tokens = min(rows * slice.hosts, buckets[-1]["tokens"])
+
+    serial, total = getattr(costs, engines.rows)
+    load = math.ceil(rows / request_rows), rows * row
+    sequencer = costs.sequencer_seconds(slice.hosts)
+    times = StepTimes(
         chips=next(bucket["estimated_seconds"] for bucket in buckets if bucket["tokens"] >= tokens),
         network=rows * row * 8 / (slice.machine.gbps * 1e9),
-        hosts=path.step_seconds + math.ceil(rows / engines.batch) * path.request_seconds + rows * for_each_row,
-        sequencer=path.sequencer_seconds + slice.hosts * path.sequencer_host_seconds,
+        hosts=max(serial.of(*load) + sequencer, total.of(*load) / (slice.machine.vcpus // 2)),
+        sequencer=max(sequencer, 1e-6),  # A lone host has none, and its rate must still be a number.
     )
+    # A request also waits for the work on its own bytes, which is done beside that of the others.
+    beside = max(0, total.of(1, request_rows * row) - serial.of(1, request_rows * row))
+    return times, times.chips + 2 * times.network + times.hosts + beside

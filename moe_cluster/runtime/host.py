@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from moe_cluster.checkpoint import Model
+from moe_cluster.kernels.cpu.whole_step import WholeStep
 from moe_cluster.layer.weights import Placed, move_experts, shard_weights
 from moe_cluster.planning.cost import Path
 from moe_cluster.planning.sizing import buffer_bytes
@@ -15,12 +16,13 @@ from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.paths import rank_paths, unchecked_path
 from moe_cluster.runtime.programs import Programs
 from moe_cluster.runtime.resident import ResidentWeights
-from moe_cluster.runtime.runners import Runner, Shards, TorchRunner, WholeStepRunner, XlaRunner, whole_step
+from moe_cluster.runtime.runners import Runner, WholeStepRunner, XlaRunner, whole_step
 from moe_cluster.runtime.sharding import Sharding
 from moe_cluster.runtime.swaps import Swaps
+from moe_cluster.runtime.transfers import Transfers
 from moe_cluster.runtime.warmup.fallback import settle_kernel
 from moe_cluster.weights import LayerReader
-from moe_cluster.wire.steps import Collect, ShardResult, Step
+from moe_cluster.wire.steps import Collect, ShardResult, Shards, Step
 
 
 class Runtime:
@@ -31,12 +33,13 @@ class Runtime:
         self.sharding = sharding = Sharding(model, options, jax.devices() if devices is None else devices)
         self.weights = ResidentWeights(sharding)
         self.programs = Programs(sharding)
+        self._transfers = Transfers(sharding)
         # The path for each bucket. Warm-up replaces these with paths that it has checked and timed.
         self.paths = {bucket: unchecked_path(sharding.plan, options.choices, bucket) for bucket in sharding.buckets}
         self.tracing = False
-        # By layer. The quickest runner comes first, and the last one is XLA's, which takes any rows.
+        # By layer. The quickest runner comes first, and the last one is XLA's.
         self.runners: dict[int, list[Runner]] = {}
-        self.torch_runners: dict[int, Runner] = {}
+        self.whole_steps: dict[int, WholeStep] = {}  # for the layers that have one
         self._swaps = Swaps(self.weights, options.move_seconds)
 
     def rank_paths(self, bucket: int) -> dict[Path, float]:
@@ -69,7 +72,7 @@ class Runtime:
             pool.shutdown(cancel_futures=True)
 
     def unload(self) -> None:
-        for held in (self.torch_runners, self.runners, self.weights.layers):
+        for held in (self.whole_steps, self.runners, self.weights.layers):
             held.clear()
 
     def prepare(self, layer: int, placement: np.ndarray, version: int, model: Model | None = None) -> None:
@@ -90,13 +93,10 @@ class Runtime:
         self._swaps.prepare(layer, version, build)
 
     def start(self, step: Step, shards: Shards) -> Collect:
-        """Takes the real rows of each shard on this host. The result gives the answers, once they are ready."""
+        """Returns without waiting for the step. On several devices, XLA keeps the order of one thread's steps only."""
         if step.version > self._swaps.version:
             self._make_runners(self._swaps.swap(step.version))
-        for runner in self.runners[step.layer][-1 if self.tracing else 0 :]:
-            if collect := runner.start(step, shards):
-                return collect
-        raise AssertionError("XLA's runner takes any rows")
+        return self.runners[step.layer][-1 if self.tracing else 0].start(step, shards)
 
     def run(self, step: Step, shards: Shards) -> dict[int, ShardResult]:
         return self.start(step, shards)()
@@ -104,12 +104,12 @@ class Runtime:
     def runners_on(self, layer: int, bucket: int, path: Path) -> list[Runner]:
         """The layer's runners as they would be if `path` served `bucket`."""
         weights = self.weights.layers[layer].weights
-        return [*self.runners[layer][:-1], XlaRunner(weights, self.sharding, self.programs, {bucket: path})]
+        return [*self.runners[layer][:-1], XlaRunner(weights, self._transfers, self.programs, {bucket: path})]
 
     def _make_runners(self, layer: int) -> None:
         weights = self.weights.layers[layer].weights
-        runners: list[Runner] = [XlaRunner(weights, self.sharding, self.programs, self.paths)]
+        runners: list[Runner] = [XlaRunner(weights, self._transfers, self.programs, self.paths)]
         if native := whole_step(weights, self.sharding.plans[layer]):
             runners.insert(0, WholeStepRunner(native))
-            self.torch_runners[layer] = TorchRunner(native)
+            self.whole_steps[layer] = native
         self.runners[layer] = runners

@@ -13,11 +13,13 @@ from moe_cluster.arrays import like, refusing_gradients
 from moe_cluster.calls import Call, Description, Inputs, check_call
 from moe_cluster.checkpoint import Model, ModelOptions, open_model
 from moe_cluster.errors import CancelledError
+from moe_cluster.kernels.cpu.torch_step import try_forward
 from moe_cluster.planning.buckets import bucket_for
 from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.spec import Activations, Choices, ComputeDtype, MeshShape
-from moe_cluster.wire.steps import Step, join_results, shard_rows
+from moe_cluster.wire.rows import bad_value
+from moe_cluster.wire.steps import Step, shard_rows
 
 
 class LocalExperts:
@@ -41,17 +43,16 @@ class LocalExperts:
         self, layer: int, x: Any, *, router_logits: Any = None, topk_ids: Any = None, topk_weights: Any = None
     ) -> Any:
         """As `Client.forward`."""
-        if router_logits is None and type(layer) is int and (runner := self.runtime.torch_runners.get(layer)):
-            step = Step(layer, "router" if topk_ids is None else "topk", self._buckets[-1])
-            if collect := runner.start(step, {0: (x, topk_ids, topk_weights)}):
-                return refusing_gradients(collect()[0].y, x, topk_weights)
-        inputs = Inputs.of(x, router_logits, topk_ids, topk_weights)
-        call = check_call(self._description.layer(layer), inputs)
-        y, largest = np.empty(call.arrays[0].shape, inputs.x.dtype), self._buckets[-1]
-        for start in range(0, call.tokens, largest):
-            rows = slice(start, start + largest)
-            y[rows] = self._run(call._replace(arrays=tuple(array[rows] for array in call.arrays)))
-        return like(x, y, router_logits, topk_weights)
+        largest = self._buckets[-1]
+        if router_logits is None and type(layer) is int and (native := self.runtime.whole_steps.get(layer)):
+            y = try_forward(native, largest, x, topk_ids, topk_weights)
+            if y is not None:
+                return refusing_gradients(y, x, topk_weights)
+        call = check_call(self._description.layer(layer), Inputs.of(x, router_logits, topk_ids, topk_weights))
+        y = np.empty(call.arrays[0].shape, call.arrays[0].dtype)
+        for first in range(0, call.tokens, largest):
+            self._run(call, first, y[first : first + largest])
+        return like(x, router_logits, topk_weights)(y)
 
     def close(self) -> None:
         """Frees the weights."""
@@ -64,14 +65,20 @@ class LocalExperts:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _run(self, call: Call) -> np.ndarray:
-        bucket, role = bucket_for(call.tokens, self._buckets), self.runtime.sharding.role
-        rows = {shard: shard_rows(call.tokens, bucket // role.shards, shard) for shard in role.needs}
-        shards = {shard: [array[own] for array in call.arrays] for shard, own in rows.items()}
+    def _run(self, call: Call, first: int, y: np.ndarray) -> None:
+        """One step, which fills `y` with the answers from token `first` on."""
+        bucket, role = bucket_for(len(y), self._buckets), self.runtime.sharding.role
+        rows = {shard: shard_rows(len(y), bucket // role.shards, shard) for shard in role.needs}
+        shards = {shard: [[array[first:][own] for array in call.arrays]] for shard, own in rows.items()}
         with self._running:
             if not self.runtime.runners:
                 raise CancelledError("these experts have been closed")
-            return join_results(self.runtime.run(Step(call.layer, call.source, bucket), shards)).y
+            results = self.runtime.run(Step(call.layer, call.source, bucket, dtype=y.dtype), shards)
+        for shard, result in results.items():
+            if result.bad_rows:
+                token = first + rows[shard].start + result.bad_rows[0]
+                raise bad_value(self._description.layer(call.layer), call, token)
+            y[rows[shard]] = result.y
 
 
 def load(

@@ -37,8 +37,11 @@ class Sharding:
         # Several devices may hold one shard. The first of them in the mesh returns its answer.
         first_holder = {shard_of[device]: device for device in reversed(list(self.mesh.devices.flat))}
         ours = self.tokens.addressable_devices
-        self.answering = {device: shard for shard, device in sorted(first_holder.items()) if device in ours}
-        self.role = HostRole(shards, tuple(sorted({shard_of[d] for d in ours})), tuple(self.answering.values()))
+        self.devices = [device for device in self.mesh.devices.flat if device in ours]  # this host's
+        self.held = [shard_of[device] for device in self.devices]  # the shard on each
+        # By shard: the place in `devices` of the one that answers for it.
+        self.answering = {s: self.devices.index(device) for s, device in sorted(first_holder.items()) if device in ours}
+        self.role = HostRole(shards, tuple(sorted(set(self.held))), tuple(self.answering))
         # A shard's rows enter at the host that answers for it. If other hosts hold it too, the step hands them on.
         holders = {(shard_of[device], device.process_index) for device in self.mesh.devices.flat}
         self.shards_span_hosts = len(holders) > shards

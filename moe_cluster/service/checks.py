@@ -18,7 +18,7 @@ from moe_cluster.runtime.memory import require_host_memory
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.service.config import ServiceConfig
 from moe_cluster.service.values import is_loopback, require_free_port
-from moe_cluster.serving.access import Access
+from moe_cluster.serving.frontend.access import Access
 from moe_cluster.spec import MeshShape
 from moe_cluster.transport.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE, Tls, tokens_from
 

@@ -1,7 +1,6 @@
 """Runs a service in this process, which it takes over: its signals, its environment and its Ray connection."""
 
 import asyncio
-import gc
 import logging
 import os
 import secrets
@@ -21,9 +20,10 @@ from moe_cluster.monitoring.logs import start_logging
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.service.checks import Checked, open_served
 from moe_cluster.service.config import ServiceConfig
-from moe_cluster.serving.replica import Origin
-from moe_cluster.serving.server import Ports, Server
-from moe_cluster.serving.station import IngressOptions
+from moe_cluster.serving.frontend.replica import Origin
+from moe_cluster.serving.frontend.server import Ports, Server
+from moe_cluster.serving.host.spec import IngressOptions
+from moe_cluster.serving.process import tune_process
 from moe_cluster.transport.capacity import raise_file_limit
 from moe_cluster.transport.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
 from moe_cluster.wire import moe_pb2 as pb
@@ -105,7 +105,7 @@ async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str
             tasks.create_task(server.keep_balanced())
             digests = " ".join(f"{info.layer}:{info.weights_digest}" for info in layers)
             log.info("%d layers on %s, with weights %s", len(layers), layout.mesh, digests)
-            gc.freeze()  # A full collection of what has been imported would stop requests for tens of milliseconds.
+            tune_process()
             on_ready(server.address)
     except ExceptionGroup as failures:
         raise failures.exceptions[0] from None

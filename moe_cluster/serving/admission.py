@@ -1,16 +1,30 @@
 """What each client holds of an ingress, from a request's arrival until its reply has been sent."""
 
 import asyncio
+import math
+import threading
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
 
-from moe_cluster.calls import Limits
+from moe_cluster.calls import REQUEST_OVERHEAD, Limits
 from moe_cluster.errors import ResourceExhaustedError, UnavailableError
 
-REQUEST_OVERHEAD = 2048  # bytes of bookkeeping, so that tiny requests are bounded too
 _STALL_SECONDS = 0.5
-_SWEEP_SECONDS = 0.5
+_ARRIVAL_SECONDS = 30.0  # for which a request may stall on its way in, while no other client needs its room
+_SEARCH_SECONDS = 0.02  # between two searches for room, since an overload would make one for every request
+
+
+class Holder(Protocol):
+    """A connection or a call. It holds leases for as long as its peer is slow to read or write."""
+
+    client: int
+
+    def stalled_seconds(self, now: float) -> float: ...
+
+    def evict(self) -> None:
+        """From any thread: makes it drop what is in transit, soon."""
 
 
 @dataclass(eq=False, slots=True)
@@ -23,112 +37,117 @@ class Account:
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
-    client: int
+class Lease:
+    """One request's share of the queue."""
+
+    holder: Holder
     account: Account
+    deadline: float
     bytes: int = 0
-    written_off: bool = False
-
-
-class Holder(Protocol):
-    """A connection or a call that holds tickets for as long as its peer is slow to read or write."""
-
-    client: int
-    deadline: float  # of its last request
-
-    def stalled_seconds(self, now: float) -> float: ...
-
-    def evict(self) -> None:
-        """Gives back what it holds."""
+    in_transit: bool = True  # The request is arriving, or its reply is leaving.
 
 
 class Admission:
     def __init__(self, limits: Limits) -> None:
         self.draining = False
-        self.bytes = self.requests = 0
+        self.bytes = 0
         self._limits = limits
-        self._accounts: dict[int, Account] = {}
-        self._holders: set[Holder] = set()
-        self._sweeping = False
+        self._accounts: defaultdict[int, Account] = defaultdict(Account)
+        self._leases: set[Lease] = set()  # An evicted one is not here, and counts against its own client alone.
+        self._searched_at = -math.inf
+        self._lock = threading.Lock()
 
-    def admit(self, client: int) -> Ticket:
-        """Every ticket must be released."""
+    @property
+    def requests(self) -> int:
+        return len(self._leases)
+
+    def admit(self, holder: Holder) -> Lease:
+        """Every lease must be released."""
         if self.draining:
             raise UnavailableError("the service is stopping")
-        account, most = self._account(client), self._limits.max_client_requests
-        if account.requests >= most:
-            raise ResourceExhaustedError(f"this client has {most} requests in flight, which is max_client_requests")
-        account.requests += 1
-        self.requests += 1
-        return Ticket(client, account)
+        most = self._limits.max_client_requests
+        with self._lock:
+            account = self._accounts[holder.client]
+            if account.requests >= most:
+                raise ResourceExhaustedError(f"this client has {most} requests in flight, which is max_client_requests")
+            account.requests += 1
+            lease = Lease(holder, account, time.monotonic() + _ARRIVAL_SECONDS)
+            self._leases.add(lease)
+        return lease
 
-    def charge(self, ticket: Ticket, size: int) -> None:
+    def charge(self, lease: Lease, size: int) -> None:
         """A client may hold as much as is left: one alone gets half, two a third each, and a newcomer finds room."""
-        most, others = self._limits.max_queued_bytes, ticket.account.bytes - ticket.bytes
-        if others + size > most - self.bytes:
-            if ticket.bytes + size > most:
-                needs = f"it needs {ticket.bytes + size} bytes of the queue, and max_queued_bytes is {most}"
-                raise ResourceExhaustedError(f"the request is too large: {needs}; send fewer tokens at a time")
-            self._evict_stalled(spare=ticket.client)
+        most = self._limits.max_queued_bytes
+        size += 0 if lease.bytes else REQUEST_OVERHEAD
+        if lease.bytes + size > most:
+            needs = f"it needs {lease.bytes + size} bytes of the queue, and max_queued_bytes is {most}"
+            raise ResourceExhaustedError(f"the request is too large: {needs}; send fewer tokens at a time")
+        with self._lock:
+            others = lease.account.bytes - lease.bytes
+            if others + size > most - self.bytes:
+                self._make_room(lease.holder.client)
             if size > most - self.bytes:
                 raise ResourceExhaustedError(f"the queue is full (max_queued_bytes is {most}); retry soon")
             if others + size > most - self.bytes:
                 raise ResourceExhaustedError(
                     f"this client has its share of the queue (max_queued_bytes is {most}); wait for its replies"
                 )
-        ticket.bytes += size
-        ticket.account.bytes += size
-        self.bytes += size
+            lease.bytes += size
+            lease.account.bytes += size
+            self.bytes += size if lease in self._leases else 0
 
-    def write_off(self, ticket: Ticket) -> None:
-        """From now on it counts against its own client alone. gRPC cannot take back a reply that it is sending."""
-        if not ticket.written_off:
-            ticket.written_off = True
-            self.bytes -= ticket.bytes
-            self.requests -= 1
-
-    def release(self, ticket: Ticket) -> None:
-        self.write_off(ticket)
-        ticket.account.bytes -= ticket.bytes
-        ticket.account.requests -= 1
-        self._forget_if_idle(ticket.client)
+    def release(self, lease: Lease) -> None:
+        with self._lock:
+            self._write_off(lease)
+            lease.account.bytes -= lease.bytes
+            lease.account.requests -= 1
+            self._forget_if_idle(lease.holder.client)
 
     def open_stream(self, client: int) -> None:
-        account, most = self._account(client), self._limits.max_client_streams
-        if account.streams >= most:
-            raise ResourceExhaustedError(f"this client has {most} streams open, which is max_client_streams")
-        account.streams += 1
+        most = self._limits.max_client_streams
+        with self._lock:
+            account = self._accounts[client]
+            if account.streams >= most:
+                raise ResourceExhaustedError(f"this client has {most} streams open, which is max_client_streams")
+            account.streams += 1
 
     def close_stream(self, client: int) -> None:
-        self._accounts[client].streams -= 1
-        self._forget_if_idle(client)
+        with self._lock:
+            self._accounts[client].streams -= 1
+            self._forget_if_idle(client)
 
-    def watch(self, holder: Holder) -> None:
-        """Once it stalls, it is evicted when its deadlines have passed, or when another client needs the room."""
-        self._holders.add(holder)
-        if not self._sweeping:
-            self._sweeping = True
-            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+    def evict_expired(self, now: float) -> None:
+        with self._lock:
+            for holder, leases in self._stalled(now).items():
+                if all(lease.deadline < now for lease in leases):
+                    self._evict(holder, leases)
 
-    def unwatch(self, holder: Holder) -> None:
-        self._holders.discard(holder)
-
-    def _evict_stalled(self, spare: int) -> None:
+    def _make_room(self, client: int) -> None:
         now = time.monotonic()
-        for holder in [h for h in self._holders if h.client != spare and h.stalled_seconds(now) > _STALL_SECONDS]:
-            holder.evict()
+        if now - self._searched_at > _SEARCH_SECONDS:
+            self._searched_at = now
+            for holder, leases in self._stalled(now).items():
+                if holder.client != client:
+                    self._evict(holder, leases)
 
-    def _sweep(self) -> None:
-        now = time.monotonic()
-        for holder in [h for h in self._holders if h.deadline < now and h.stalled_seconds(now) > _STALL_SECONDS]:
-            holder.evict()
-        self._sweeping = bool(self._holders)
-        if self._sweeping:
-            asyncio.get_running_loop().call_later(_SWEEP_SECONDS, self._sweep)
+    def _stalled(self, now: float) -> dict[Holder, list[Lease]]:
+        in_transit = defaultdict(list)
+        for lease in self._leases:
+            if lease.in_transit:
+                in_transit[lease.holder].append(lease)
+        return {holder: held for holder, held in in_transit.items() if holder.stalled_seconds(now) > _STALL_SECONDS}
 
-    def _account(self, client: int) -> Account:
-        return self._accounts.get(client) or self._accounts.setdefault(client, Account())
+    def _evict(self, holder: Holder, leases: list[Lease]) -> None:
+        for lease in leases:
+            self._write_off(lease)
+        holder.evict()
+
+    def _write_off(self, lease: Lease) -> None:
+        if lease in self._leases:
+            self._leases.remove(lease)
+            self.bytes -= lease.bytes
 
     def _forget_if_idle(self, client: int) -> None:
-        if not ((account := self._accounts[client]).requests or account.streams):
+        account = self._accounts[client]
+        if not (account.requests or account.streams):
             del self._accounts[client]

@@ -5,10 +5,9 @@ import math
 import time
 from collections.abc import Callable
 
-import numpy as np
-
-from moe_cluster.calls import Call, Description, Inputs, LayerInfo, Limits, converted_bytes
+from moe_cluster.calls import Call, Description, Inputs, LayerInfo, Limits, check_call, converted_bytes
 from moe_cluster.errors import (
+    CancelledError,
     DeadlineExceededError,
     Error,
     InvalidArgumentError,
@@ -17,118 +16,154 @@ from moe_cluster.errors import (
     WeightsChangedError,
 )
 from moe_cluster.monitoring.meters import Meters
-from moe_cluster.monitoring.slowness import SLOW_SECONDS, Pulse
-from moe_cluster.serving.admission import Admission, Ticket
-from moe_cluster.serving.jobs import RESTARTING, Job, Outlet
+from moe_cluster.monitoring.slowness import SLOW_SECONDS, StallClock
+from moe_cluster.serving.admission import Admission, Lease
+from moe_cluster.serving.jobs import RESTARTING, Executor, Job
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.direct import Envelope, Reply
-from moe_cluster.wire.rows import call_from, in_dtype
 
 STARTING = "the hosts are starting"
 Deliver = Callable[[Reply | Error], object]
 
+_MOST_FORMS = 16384
+_SWEEP_SECONDS = 0.25  # between looks at the deadlines, unless one is nearer
+
 
 class Ingress:
-    """It does not know which transport a request came by."""
+    """It does not know which transport a request came by. Make it inside the event loop that is to keep its time."""
 
-    def __init__(self, limits: Limits, meters: Meters, outlet: Outlet) -> None:
-        self.limits, self.admission, self.meters, self._outlet = limits, Admission(limits), meters, outlet
+    def __init__(self, limits: Limits, meters: Meters, executor: Executor) -> None:
+        self.limits = limits
+        self.admission = Admission(limits)
         self.description: Description | None = None  # until the hosts are first ready
+        self._meters = meters
+        self._executor = executor
         self._layers: dict[int, LayerInfo] = {}
-        # With the dtype to answer in. A job that the front-end relays has none, since it is counted and cast there.
-        self._jobs: dict[Job, tuple[Deliver, np.dtype | None]] = {}
-        self._timer: asyncio.TimerHandle | None = None
-        self._timer_at = math.inf
-        self._pulse = Pulse()
+        self._jobs: dict[Job, tuple[Deliver, Lease | None]] = {}
+        self._plain_forms: set[object] = set()  # of inputs that were valid just as they came
+        self._stalls = StallClock()
+        self._loop = asyncio.get_running_loop()
+        self._sweeps_at = math.inf
+        self._sweep_now = asyncio.Event()
 
     def serve(self, description: Description) -> None:
-        self.description, self._layers = description, {info.layer: info for info in description.layers}
+        self._layers = {info.layer: info for info in description.layers}
+        self.description = description
 
-    def accept(self, ticket: Ticket, envelope: Envelope, inputs: Inputs, deliver: Deliver) -> Job:
+    def accept(self, id: int, lease: Lease, envelope: Envelope, inputs: Inputs) -> Job:
         """Raises the refusal, if there is one. The job does nothing until it is started."""
         if self.description is None:
             raise UnavailableError(STARTING)
         if not envelope.timeout >= 0:
             raise InvalidArgumentError(f"timeout_seconds: expected 0 or more, got {envelope.timeout}")
         info = self._layers.get(envelope.layer) or self.description.layer(envelope.layer)
-        # Sizes are checked while the tensors are still views of the message.
-        if (tokens := math.prod(inputs.x.shape[:-1])) > (most := self.limits.max_request_tokens):
+        tokens, most = math.prod(inputs.x.shape[:-1]), self.limits.max_request_tokens
+        if tokens > most:
             raise ResourceExhaustedError(f"x: {tokens} tokens, but max_request_tokens is {most}")
-        if copies := converted_bytes(inputs, info):
-            self.admission.charge(ticket, copies)
-        call = call_from(info, inputs)
-        if envelope.impatient and not self._outlet.ready:
+        call = self._check(info, inputs, lease)
+        if envelope.impatient and not self._executor.ready:
             raise UnavailableError(RESTARTING)
-        self.meters.requests += 1
-        envelope = envelope._replace(client=ticket.client, losses=min(envelope.losses, 1))  # Only the relay counts on.
-        return self._job(call, envelope, deliver, inputs.x.dtype)
+        self._meters.accepted()
+        job = self.job(id, call, envelope)
+        lease.in_transit = False
+        lease.deadline = job.deadline
+        return job
 
-    def accept_relayed(self, envelope: Envelope, inputs: Inputs, deliver: Deliver) -> Job:
-        """For a request that the front-end has already admitted, checked and cast."""
-        return self._job(Call.of(envelope.layer, inputs), envelope, deliver, None)
+    def job(self, id: int, call: Call, envelope: Envelope) -> Job:
+        now = time.monotonic()
+        deadline = now + (envelope.timeout or math.inf)
+        return Job(id, call, envelope, now, deadline, self.finish, None, self._stalls.missed(now))
 
-    def start(self, job: Job) -> None:
-        """The job may be delivered before this returns."""
+    def start(self, job: Job, deliver: Deliver, lease: Lease | None, more: bool = False) -> None:
+        """A relayed job has no lease, since the front-end counts it. Any thread may deliver it, even this one."""
+        self._jobs[job] = deliver, lease
+        if job.deadline < self._sweeps_at:
+            self._sweeps_at = job.deadline
+            self._loop.call_soon_threadsafe(self._sweep_now.set)
         layer, pinned = job.call.layer, job.envelope.digest
         served = self._layers[layer].weights_digest
         if pinned and pinned != served:
             self.finish(job, WeightsChangedError.of(layer, pinned, served))
         elif job.call.tokens:
-            self._outlet.add(job)
+            self._executor.add(job, more)
         else:
-            self.finish(job, Reply(job.call.arrays[0], 0, 0, served))
+            self.finish(job, Reply(job.call.arrays[:1], 0, 0, served))
 
     def finish(self, job: Job, outcome: Reply | Error) -> None:
-        if (entry := self._jobs.pop(job, None)) is None:
+        deliver, lease = self._jobs.pop(job, (None, None))
+        if deliver is None:
             return
-        deliver, dtype = entry
-        seconds = time.monotonic() - job.arrived
-        if dtype is not None and seconds + job.unread_seconds > SLOW_SECONDS:
-            self.meters.note_slow(_slow(job, seconds, outcome))
+        job.done = True
         if isinstance(outcome, Error):
-            self._outlet.withdraw(job)
-            if dtype is not None:
-                self.refused(outcome)
-        elif dtype is not None:
-            self.meters.answered(outcome.queue_seconds, seconds)
-            if outcome.y.dtype != dtype:
-                outcome = outcome._replace(y=in_dtype(outcome.y, dtype))
+            self._executor.withdraw(job)
+        if lease:
+            lease.in_transit = True
+            self._count(job, outcome)
         deliver(outcome)
 
+    def cancel(self, job: Job) -> None:
+        """Its caller has given it up. That counts as a missed deadline if one was near: our clock began later."""
+        late = job.deadline - time.monotonic() < 0.05
+        error = DeadlineExceededError("the deadline passed") if late else CancelledError("the request was cancelled")
+        self.finish(job, error)
+
     def refused(self, error: Error) -> None:
-        self.meters.outcomes[error.code] += 1
+        self._meters.refused(error.code)
         error.__traceback__ = None  # It would keep the request's rows in a cycle.
 
-    def _job(self, call: Call, envelope: Envelope, deliver: Deliver, dtype: np.dtype | None) -> Job:
-        now = time.monotonic()
-        job = Job(call, envelope, now, now + (envelope.timeout or math.inf), self.finish)
-        self._jobs[job], job.unread_seconds = (deliver, dtype), self._pulse.missed(now)
-        if job.deadline < self._timer_at:
-            self._expire_at(job.deadline)
-        return job
+    async def keep_deadlines(self) -> None:
+        """Runs until it is cancelled. A timer for each job would be a tenth of a small request's cost."""
+        while True:
+            self._sweep_now.clear()
+            self._sweeps_at = time.monotonic() + _SWEEP_SECONDS
+            self._sweeps_at = min(self._expire(), self._sweeps_at)
+            timer = self._loop.call_at(self._sweeps_at, self._sweep_now.set)
+            await self._sweep_now.wait()
+            timer.cancel()
+            await asyncio.sleep(1e-3 + 2e-5 * len(self._jobs))  # So the sweeps take a few percent of the time.
 
-    def _expire_at(self, when: float) -> None:
-        """One timer serves all jobs. A timer for each would be a tenth of a small request's cost."""
-        if self._timer:
-            self._timer.cancel()
-        self._timer_at = when = min(when, time.monotonic() + 3600)
-        self._timer = asyncio.get_running_loop().call_at(when, self._expire)
+    def _check(self, info: LayerInfo, inputs: Inputs, lease: Lease) -> Call:
+        """An engine sends the same shapes again and again, and looking them up takes a third as long."""
+        form = info.layer, *[None if array is None else (array.shape, array.dtype) for array in inputs]
+        if form in self._plain_forms:
+            return Call.of(info.layer, inputs)
+        if copies := converted_bytes(inputs):
+            self.admission.charge(lease, copies)
+        call = check_call(info, inputs, may_be_fp8=True)
+        if not copies and inputs.flat() is inputs:
+            if len(self._plain_forms) > _MOST_FORMS:
+                self._plain_forms.clear()
+            self._plain_forms.add(form)
+        return call
 
-    def _expire(self) -> None:
-        now, self._timer_at = time.monotonic(), math.inf
-        when = "before the answer was ready" if self._outlet.ready else f"while {RESTARTING}"
-        for job in [job for job in self._jobs if job.deadline <= now]:
-            self.finish(job, DeadlineExceededError(f"the deadline passed {when}"))
-        if self._jobs:  # The pause keeps these scans to a few percent of the time.
-            self._expire_at(max(min(job.deadline for job in self._jobs), now + 1e-3 + 4e-6 * len(self._jobs)))
+    def _expire(self) -> float:
+        """Returns the next deadline."""
+        now, soonest = time.monotonic(), math.inf
+        when = "before the answer was ready" if self._executor.ready else f"while {RESTARTING}"
+        for job in list(self._jobs):
+            if job.deadline <= now:
+                self.finish(job, DeadlineExceededError(f"the deadline passed {when}"))
+            elif job.deadline < soonest:
+                soonest = job.deadline
+        self.admission.evict_expired(now)
+        return soonest
+
+    def _count(self, job: Job, outcome: Reply | Error) -> None:
+        seconds = time.monotonic() - job.arrived
+        if seconds + job.unread_seconds > SLOW_SECONDS:
+            self._meters.note_slow(_slow(job, seconds, outcome))
+        if isinstance(outcome, Error):
+            self.refused(outcome)
+        else:
+            self._meters.answered(outcome.queue_seconds, seconds)
 
 
 def _slow(job: Job, seconds: float, outcome: Reply | Error) -> pb.Slow:
     call, unread = job.call, job.unread_seconds
     event = pb.Slow(kind="request", id=job.id, seconds=seconds + unread, unread_seconds=unread, outcome="OK")
-    event.layer, event.tokens, event.bytes = call.layer, call.tokens, sum(array.nbytes for array in call.arrays)
+    event.MergeFrom(pb.Slow(layer=call.layer, tokens=call.tokens, bytes=call.inputs().nbytes))
     if isinstance(outcome, Error):
         event.outcome = outcome.code
     else:
-        event.queue_seconds, event.compute_seconds = outcome.queue_seconds, outcome.compute_seconds
+        event.MergeFrom(pb.Slow(queue_seconds=outcome.queue_seconds, compute_seconds=outcome.compute_seconds))
     return event

@@ -8,116 +8,89 @@ import ssl
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from moe_cluster.transport.buffers import BufferPool
 from moe_cluster.transport.capacity import most_connections
-from moe_cluster.transport.dialing import Door
-from moe_cluster.transport.framing import Connection, Receiver
-from moe_cluster.transport.tickets import CHALLENGE, HELLO, LONGEST_FRAME, PROOF, Challenge, Refused
+from moe_cluster.transport.endpoint import Endpoint, tune
+from moe_cluster.transport.frames import Receiver
+from moe_cluster.transport.handshake import Handshake, as_listener
+from moe_cluster.transport.threaded import ThreadedConnection
 
 _HANDSHAKE_SECONDS = 10.0
 _MOST_STRANGERS = 128  # connections that have shown no ticket yet. Past this, the oldest is closed.
 
-Welcome = Callable[[Connection, int], Receiver]  # It is given the ticket's holder too.
+Welcome = Callable[[ThreadedConnection, int], Receiver]  # It is given the ticket's holder too, on any thread.
 
 
 class Listener:
-    def __init__(self, bound: socket.socket, key: bytes, tls: bool, welcome: Welcome) -> None:
-        self.key, self.welcome, self._socket = key, welcome, bound
-        self.strangers: dict[socket.socket, asyncio.Task[None]] = {}
+    def __init__(self, bound: socket.socket, key: bytes, tls: bool) -> None:
+        self._socket = bound
+        self._key = key
         self._tls: ssl.SSLContext | None = None
-        ip, port, *_ = bound.getsockname()
-        self.door = Door(ip, port)
+        self.endpoint = Endpoint(*bound.getsockname()[:2])
         if tls:
             self._tls, certificate = _self_signed()
-            self.door = Door(ip, port, certificate)
-        self._accepting: asyncio.Task[None] | None = None
-        self._open: set[socket.socket] = set()
+            self.endpoint = self.endpoint._replace(certificate=certificate)
+        self.connections: set[ThreadedConnection] = set()
+        self._strangers: dict[ThreadedConnection, None] = {}  # the oldest first
 
-    async def start(self) -> None:
+    async def serve(self, welcome: Welcome, buffers: BufferPool) -> None:
+        """Runs until it is cancelled, and then closes all its connections."""
+        loop = asyncio.get_running_loop()
         self._socket.listen(1024)
         self._socket.setblocking(False)
-        self._accepting = asyncio.create_task(self._accept())
-
-    def close(self) -> None:
-        """Connections that were handed on stay open."""
-        if self._accepting and self._socket.fileno() >= 0:
-            self._accepting.get_loop().remove_reader(self._socket)
-            self._accepting.cancel()
-        self._socket.close()
-        for stranger in list(self.strangers):
-            self.turn_away(stranger)
-
-    def turn_away(self, stranger: socket.socket) -> None:
-        """Whatever is reading it, TLS's handshake or the doorman, then finds it closed."""
-        self.strangers.pop(stranger, None)
-        with suppress(OSError):
-            stranger.shutdown(socket.SHUT_RDWR)
-
-    async def _accept(self) -> None:
-        """asyncio's own server accepts without limit, and tells nobody of a connection before its TLS handshake."""
-        loop, most = asyncio.get_running_loop(), most_connections()
-        while True:
-            await asyncio.sleep(0)  # Those that were turned away give their files back.
-            try:
-                accepted, _ = await loop.sock_accept(self._socket)
-            except OSError:
-                await asyncio.sleep(0.1)
-                continue
-            if len(self._open) >= most or len(self._open) % 256 == 255:
-                self._open = {one for one in self._open if one.fileno() >= 0}
-            if self.strangers and (len(self.strangers) >= _MOST_STRANGERS or len(self._open) >= most):
-                self.turn_away(next(iter(self.strangers)))
-            elif len(self._open) >= most:
-                accepted.close()
-                continue
-            self._open.add(accepted)
-            self.strangers[accepted] = loop.create_task(self._greet(accepted))
-
-    async def _greet(self, accepted: socket.socket) -> None:
-        make = partial(Connection, partial(_Doorman, self, accepted))
-        timeout = _HANDSHAKE_SECONDS if self._tls else None
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(
-                make, accepted, ssl=self._tls, ssl_handshake_timeout=timeout
-            )
-        except OSError:
-            self.strangers.pop(accepted, None)
-            accepted.close()
+            while True:
+                await asyncio.sleep(0)  # Those that were turned away give their files back.
+                try:
+                    accepted, _ = await loop.sock_accept(self._socket)
+                except OSError:
+                    await asyncio.sleep(0.1)
+                    continue
+                if not self._make_room():
+                    accepted.close()
+                    continue
+                with suppress(OSError):  # The peer may have gone already.
+                    self._greet(accepted, welcome, buffers)
+        finally:
+            self._socket.close()
+            for connection in self.connections.copy():
+                connection.close()
 
+    def _make_room(self) -> bool:
+        is_full = len(self.connections) >= most_connections()
+        strangers = list(self._strangers)
+        if strangers and (is_full or len(strangers) >= _MOST_STRANGERS):
+            self._turn_away(strangers[0])
+            return True
+        return not is_full
 
-class _Doorman:
-    """Receives until the caller has proved itself."""
+    def _greet(self, accepted: socket.socket, welcome: Welcome, buffers: BufferPool) -> None:
+        loop = asyncio.get_running_loop()
+        tune(accepted)
+        if self._tls:
+            accepted = self._tls.wrap_socket(accepted, server_side=True, do_handshake_on_connect=False)
+        connection = ThreadedConnection(accepted, loop, buffers, self.connections.discard)
 
-    def __init__(self, listener: Listener, accepted: socket.socket, connection: Connection) -> None:
-        self._connection, self._listener, self._socket = connection, listener, accepted
-        self._challenge: Challenge | None = None
-        self._timer = asyncio.get_running_loop().call_later(_HANDSHAKE_SECONDS, connection.close)
+        def done(holder: int | None) -> None:
+            self._strangers.pop(connection, None)
+            if holder is not None:
+                connection.receiver = welcome(connection, holder)
 
-    def admits(self, type: int, id: int, size: int) -> bool:
-        if type != (PROOF if self._challenge else HELLO) or size > LONGEST_FRAME:
-            self._connection.close()
-        return not self._connection.closed
+        connection.receiver = Handshake(connection, as_listener(connection, self._key), done)
+        self.connections.add(connection)
+        self._strangers[connection] = None
+        loop.call_later(_HANDSHAKE_SECONDS, self._turn_away, connection)
+        connection.start()
 
-    def receive(self, type: int, id: int, payload: Any) -> None:
-        try:
-            if self._challenge is None:
-                self._challenge = Challenge(self._listener.key, bytes(payload))
-                return self._connection.send(CHALLENGE, 0, [self._challenge.challenge])
-            holder = self._challenge.holder(bytes(payload))
-        except Refused:
-            return self._connection.close()
-        self.ended()
-        self._connection.receiver = self._listener.welcome(self._connection, holder)
-
-    def ended(self) -> None:
-        self._timer.cancel()
-        self._listener.strangers.pop(self._socket, None)
+    def _turn_away(self, connection: ThreadedConnection) -> None:
+        if connection in self._strangers:
+            self._strangers.pop(connection, None)
+            connection.close()
 
 
 def bind(ip: str, port: int, tries: int = 1) -> socket.socket:

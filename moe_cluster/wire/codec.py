@@ -8,14 +8,13 @@ import grpc
 import numpy as np
 from google.protobuf.message import DecodeError, Message
 
-from moe_cluster.arrays import FLOATS
+from moe_cluster.arrays import FLOATS, FP8
 from moe_cluster.calls import Description, LayerInfo, Limits
 from moe_cluster.errors import Error, InvalidArgumentError, WeightsChangedError, error_for
 from moe_cluster.spec import Routing
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.fp8 import FP8
 
-DTYPES = {
+DTYPES: dict[Any, np.dtype] = {
     pb.DTYPE_FLOAT32: FLOATS["float32"],
     pb.DTYPE_FLOAT16: FLOATS["float16"],
     pb.DTYPE_BFLOAT16: FLOATS["bfloat16"],
@@ -34,12 +33,6 @@ def parse(kind: Any, data: Any) -> Any:
         return kind.FromString(data)
     except (DecodeError, TypeError):
         raise InvalidArgumentError(f"message: expected a {kind.DESCRIPTOR.name} in protobuf's binary form") from None
-
-
-def describe_tensor(field: str, array: np.ndarray, tensor: pb.Tensor) -> None:
-    """Sets all but its data."""
-    tensor.dtype = dtype_code(field, array)
-    tensor.shape.extend(array.shape)
 
 
 def dtype_code(field: str, array: np.ndarray) -> Any:

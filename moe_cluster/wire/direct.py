@@ -1,5 +1,7 @@
 """The frames of the direct transport, after the handshake. `docs/protocol.md` specifies them."""
 
+import functools
+import itertools
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,7 +10,7 @@ import numpy as np
 
 from moe_cluster.calls import Inputs
 from moe_cluster.errors import InvalidArgumentError
-from moe_cluster.wire.codec import DTYPES, dtype_code
+from moe_cluster.wire.codec import CODES, DTYPES, dtype_code
 
 REQUEST, CANCEL, REPLY, ERROR, WATCH, ROUTES = range(4, 10)  # types of frame
 IN_STEP, ORDER, REPORT, STEP, NEWS = range(64, 69)  # These pass only among a front-end and its hosts.
@@ -16,7 +18,8 @@ IN_STEP, ORDER, REPORT, STEP, NEWS = range(64, 69)  # These pass only among a fr
 WHOLE = 1 << 16  # A request counts as this many shares. One that is cut across hosts divides them among its parts.
 ALONE_AFTER = 2  # losses of its hosts, after which a request has its steps to itself
 
-_REQUEST = struct.Struct("<iIdQ16sI4I4BB?6x")
+_REQUEST = struct.Struct("<iIdQ16sI20sB?6x")
+_TENSORS = struct.Struct("<4I4B")  # within that: their widths and dtypes
 _REPLY = struct.Struct("<dd16sIIB7x")
 _SMALL = 16 << 10  # bytes, which are quicker to copy than to view
 
@@ -30,14 +33,22 @@ class Envelope(NamedTuple):
     digest: str = ""  # If set, only these weights may answer.
     losses: int = 0  # how often it has lost its hosts
     share: int = WHOLE
-    client: int = 0  # A host believes this only of the front-end.
+    client: int = 0  # Ignored unless the request was relayed.
 
 
 class Reply(NamedTuple):
-    y: np.ndarray
+    parts: Sequence[np.ndarray]  # of the answer, in order. They are sent from where they lie.
     queue_seconds: float
     compute_seconds: float
     digest: str
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.parts[0] if len(self.parts) == 1 else np.concatenate(self.parts)
+
+    @property
+    def tokens(self) -> int:
+        return sum(map(len, self.parts))
 
 
 def write_request(envelope: Envelope, inputs: Inputs) -> list[Any]:
@@ -48,38 +59,42 @@ def write_request(envelope: Envelope, inputs: Inputs) -> list[Any]:
             widths[index], codes[index] = array.shape[1], dtype_code(Inputs._fields[index], array)
             parts.append(raw(array))
     layer, timeout, impatient, digest, losses, share, client = envelope
-    tokens = len(inputs.x)
-    parts[0] = _REQUEST.pack(layer, tokens, timeout, client, digest.encode(), share, *widths, *codes, losses, impatient)
+    tensors = _TENSORS.pack(*widths, *codes)
+    parts[0] = _REQUEST.pack(layer, len(inputs.x), timeout, client, digest.encode(), share, tensors, losses, impatient)
     return parts
 
 
-def read_request(payload: Any) -> tuple[Envelope, Inputs]:
-    """The arrays are views of the payload."""
+def read_request(payload: Any, client: int | None = None) -> tuple[Envelope, Inputs]:
+    """The arrays are views of the payload. `client` is who sent it, unless the request was relayed."""
     if len(payload) < _REQUEST.size:
         raise InvalidArgumentError(f"message: expected a header of {_REQUEST.size} bytes, got {len(payload)}")
-    layer, tokens, timeout, client, digest, share, *tensors, losses, impatient = _REQUEST.unpack_from(payload)
-    arrays: list[Any] = [None] * 4
-    offset = _REQUEST.size
-    for index, code in enumerate(tensors[4:]):
-        if code or not index:
-            arrays[index] = array = _view(Inputs._fields[index], payload, offset, (tokens, tensors[index]), code)
-            offset += array.nbytes
-    if offset != len(payload):
-        raise InvalidArgumentError(f"message: expected {offset} bytes for its tensors, got {len(payload)}")
+    layer, tokens, timeout, named, digest, share, tensors, losses, impatient = _REQUEST.unpack_from(payload)
+    columns, row_bytes = _columns(tensors)
+    if len(payload) != _REQUEST.size + tokens * row_bytes:
+        expected = _REQUEST.size + tokens * row_bytes
+        raise InvalidArgumentError(f"message: expected {expected} bytes for its tensors, got {len(payload)}")
     if not 1 <= share <= WHOLE:
         raise InvalidArgumentError(f"message: expected a share from 1 to {WHOLE}, got {share}")
+    arrays: list[Any] = [None] * 4
+    for index, width, dtype, offset in columns:
+        arrays[index] = np.ndarray((tokens, width), dtype, payload, _REQUEST.size + tokens * offset)
+    if client is None:
+        client = named
+    elif losses > 1:  # Only the relay may count further losses.
+        losses = 1
     return Envelope(layer, timeout, impatient, _text(digest), losses, share, client), Inputs(*arrays)
 
 
 def write_reply(reply: Reply) -> list[Any]:
-    y, queue_seconds, compute_seconds, digest = reply
-    return [_REPLY.pack(queue_seconds, compute_seconds, digest.encode(), *y.shape, dtype_code("y", y)), raw(y)]
+    parts, queue_seconds, compute_seconds, digest = reply
+    form = reply.tokens, parts[0].shape[1], CODES[parts[0].dtype]
+    return [_REPLY.pack(queue_seconds, compute_seconds, digest.encode(), *form), *map(raw, parts)]
 
 
 def read_reply(payload: Any) -> Reply:
     queue_seconds, compute_seconds, digest, tokens, width, code = _REPLY.unpack_from(payload)
-    y = _view("y", payload, _REPLY.size, (tokens, width), code)
-    return Reply(y, queue_seconds, compute_seconds, _text(digest))
+    y = np.ndarray((tokens, width), DTYPES[code], payload, _REPLY.size)
+    return Reply([y], queue_seconds, compute_seconds, _text(digest))
 
 
 def longest_reply(x: np.ndarray) -> int:
@@ -91,11 +106,11 @@ def joined(replies: Sequence[Reply], at_once: bool) -> Reply | None:
     """The reply to a request whose parts ran at once, or one after another. None if their weights differed."""
     if len(replies) == 1:
         return replies[0]
-    ys, queued, computed, digests = zip(*replies, strict=True)
+    parts, queued, computed, digests = zip(*replies, strict=True)
     if len(set(digests)) > 1:
         return None
     total = max if at_once else sum
-    return Reply(np.concatenate(ys), total(queued), total(computed), digests[0])
+    return Reply([*itertools.chain(*parts)], total(queued), total(computed), digests[0])
 
 
 def raw(array: np.ndarray) -> Any:
@@ -103,12 +118,18 @@ def raw(array: np.ndarray) -> Any:
     return array.tobytes() if array.nbytes <= _SMALL else array.ravel().view(np.uint8).data
 
 
-def _view(field: str, payload: Any, offset: int, shape: tuple[int, int], code: Any) -> np.ndarray:
-    if (dtype := DTYPES.get(code)) is None:
-        raise InvalidArgumentError(f"{field}: expected a known dtype, got {code}")
-    if (size := shape[0] * shape[1] * dtype.itemsize) > (left := len(payload) - offset):
-        raise InvalidArgumentError(f"{field}: expected {size} bytes for {dtype}{list(shape)}, got {left}")
-    return np.ndarray(shape, dtype, payload, offset)
+@functools.lru_cache(maxsize=256)
+def _columns(tensors: bytes) -> tuple[list[tuple[int, int, np.dtype, int]], int]:
+    """For each tensor that is present: its place, width and dtype, and the bytes of a token before it. Then of all."""
+    numbers = _TENSORS.unpack(tensors)
+    columns, offset = [], 0
+    for index, (width, code) in enumerate(zip(numbers[:4], numbers[4:], strict=True)):
+        if code or not index:
+            if code not in DTYPES:
+                raise InvalidArgumentError(f"{Inputs._fields[index]}: expected a known dtype, got {code}")
+            columns.append((index, width, DTYPES[code], offset))
+            offset += width * DTYPES[code].itemsize
+    return columns, offset
 
 
 def _text(digest: bytes) -> str:

@@ -3,14 +3,11 @@
 import math
 from collections.abc import Callable
 
-import ml_dtypes
 import numpy as np
 
-from moe_cluster.arrays import FLOATS
+from moe_cluster.arrays import FLOATS, FP8, SCALE_BYTES
 from moe_cluster.errors import InvalidArgumentError
 
-FP8 = np.dtype(ml_dtypes.float8_e4m3fn)
-_SCALE_BYTES = 4
 _VALUES = np.arange(256, dtype=np.uint8).view(FP8).astype(np.float32)
 with np.errstate(invalid="ignore"):
     _FROM_BFLOAT16 = np.arange(1 << 16, dtype=np.uint16).view(FLOATS["bfloat16"]).astype(np.float32).astype(FP8)
@@ -21,13 +18,11 @@ def pack(x: np.ndarray) -> np.ndarray:
     """The scale is a power of two, so that the values are exact in bfloat16, and are not rounded anew in a dispatch."""
     if x.dtype not in FLOATS.values():
         raise InvalidArgumentError(f"x: expected float32, float16 or bfloat16, got {x.dtype}")
-    return _by_blocks(_pack, x, x.shape[-1] + _SCALE_BYTES, FP8)
+    return _by_blocks(_pack, x, x.shape[-1] + SCALE_BYTES, FP8)
 
 
 def unpack(rows: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    if rows.ndim == 0 or rows.shape[-1] < _SCALE_BYTES:
-        raise InvalidArgumentError(f"x: expected FP8 rows that end in a scale, got shape {list(rows.shape)}")
-    return _by_blocks(_unpack, rows, rows.shape[-1] - _SCALE_BYTES, dtype)
+    return _by_blocks(_unpack, rows, rows.shape[-1] - SCALE_BYTES, dtype)
 
 
 def _pack(x: np.ndarray, out: np.ndarray) -> None:
@@ -37,13 +32,13 @@ def _pack(x: np.ndarray, out: np.ndarray) -> None:
     wide /= scales
     # The quotient of a bfloat16 is one too, and looking it up is several times quicker than rounding it.
     is_bfloat16 = x.dtype == FLOATS["bfloat16"]
-    out[:, :-_SCALE_BYTES] = _FROM_BFLOAT16.take(wide.view(np.uint32) >> 16, mode="wrap") if is_bfloat16 else wide
-    out[:, -_SCALE_BYTES:] = scales.view(FP8)
+    out[:, :-SCALE_BYTES] = _FROM_BFLOAT16.take(wide.view(np.uint32) >> 16, mode="wrap") if is_bfloat16 else wide
+    out[:, -SCALE_BYTES:] = scales.view(FP8)
 
 
 def _unpack(rows: np.ndarray, out: np.ndarray) -> None:
-    wide = _VALUES.take(rows[:, :-_SCALE_BYTES].view(np.uint8), mode="wrap")
-    wide *= np.ascontiguousarray(rows[:, -_SCALE_BYTES:]).view(np.float32)
+    wide = _VALUES.take(rows[:, :-SCALE_BYTES].view(np.uint8), mode="wrap")
+    wide *= np.ascontiguousarray(rows[:, -SCALE_BYTES:]).view(np.float32)
     out[:] = wide
 
 

@@ -4,7 +4,8 @@ Protobuf would copy the rows twice on the way in and three times on the way out,
 million dimensions before we could count them. So the data are cut out as views, and it parses the few bytes left.
 """
 
-from collections.abc import Iterator, Mapping
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,8 +13,8 @@ import numpy as np
 from moe_cluster.calls import Inputs
 from moe_cluster.errors import Error, InvalidArgumentError
 from moe_cluster.wire import moe_pb2 as pb
-from moe_cluster.wire.codec import describe_tensor, parse, read_error, read_tensor
-from moe_cluster.wire.direct import Reply
+from moe_cluster.wire.codec import dtype_code, parse, read_error, read_tensor
+from moe_cluster.wire.direct import Reply, raw
 
 _SMALL = 32 << 10  # bytes, up to which protobuf's own copies cost less than our Python
 _MOST_FIELDS = 64
@@ -42,21 +43,34 @@ class Parsed(NamedTuple):
         """What a `ForwardReply` holds."""
         if (reply := self.message).HasField("error"):
             return read_error(reply.error)
-        return Reply(self.tensor("y"), reply.queue_seconds, reply.compute_seconds, reply.weights_digest)
+        return Reply([self.tensor("y")], reply.queue_seconds, reply.compute_seconds, reply.weights_digest)
 
 
 def write_message(message: Any, tensors: Mapping[str, np.ndarray]) -> bytes:
-    """Fills `message`'s tensors in. Large data follow it as second instances of their fields, which parsers merge."""
-    tail: list[Any] = []
-    for field, array in tensors.items():
-        describe_tensor(field, array, tensor := getattr(message, field))
-        if array.nbytes <= _SMALL:
-            tensor.data = array.tobytes()
-            continue
-        inner = _head(_DATA, array.nbytes)
-        outer = _head(message.DESCRIPTOR.fields_by_name[field].number, len(inner) + array.nbytes)
-        tail += [outer, inner, np.ascontiguousarray(array).reshape(-1).view(np.uint8)]
+    """Fills `message`'s tensors in."""
+    tails = [_fill(message, field, array.shape, [array]) for field, array in tensors.items()]
+    return b"".join([message.SerializeToString(), *itertools.chain(*tails)])
+
+
+def write_reply(id: int, shape: Sequence[int], reply: Reply) -> bytes:
+    parts, queued, computed, digest = reply
+    message = pb.ForwardReply(id=id, queue_seconds=queued, compute_seconds=computed, weights_digest=digest)
+    tail = _fill(message, "y", shape, parts)
     return b"".join([message.SerializeToString(), *tail])
+
+
+def _fill(message: Any, field: str, shape: Sequence[int], parts: Sequence[np.ndarray]) -> list[Any]:
+    """Returns what must follow the message. Large data do, as a second instance of their field, which parsers merge."""
+    tensor = getattr(message, field)
+    tensor.dtype = dtype_code(field, parts[0])
+    tensor.shape.extend(shape)
+    runs = [*map(raw, parts)]
+    size = sum(map(len, runs))
+    if size <= _SMALL:
+        tensor.data = b"".join(runs)
+        return []
+    inner = _head(_DATA, size)
+    return [_head(message.DESCRIPTOR.fields_by_name[field].number, len(inner) + size), inner, *runs]
 
 
 def read_message(kind: Any, whole: Any) -> Parsed:

@@ -1,8 +1,10 @@
 """A runtime over experts in memory, whose scales differ a hundredfold."""
 
+from collections import namedtuple
 from dataclasses import dataclass, field, replace
 
 import jax
+import numpy as np
 
 from moe_cluster.checkpoint.quantize import encode
 from moe_cluster.formats import WeightFormat
@@ -10,8 +12,10 @@ from moe_cluster.layer import Choices, HostLayer
 from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.spec import ExpertSpec, Formats, MeshShape
-from moe_cluster.wire.steps import join_results, shard_rows
+from moe_cluster.wire.steps import shard_rows
 from tests.layers import layer_spec, random_layer
+
+StepResult = namedtuple("StepResult", "y pairs sampled_slots")
 
 
 def uneven_layer(spec, seed):
@@ -62,5 +66,9 @@ def start_runtime(model, mesh, path=Choices(), placements=None):
 
 def run_step(runtime, step, arrays):
     role, tokens = runtime.sharding.role, len(arrays[0])
-    shards = {s: [array[shard_rows(tokens, step.bucket // role.shards, s)] for array in arrays] for s in role.needs}
-    return join_results(runtime.run(step, shards))
+    shards = {s: [[array[shard_rows(tokens, step.bucket // role.shards, s)] for array in arrays]] for s in role.needs}
+    results = runtime.run(step, shards)
+    ys, pairs, samples, _ = zip(*results.values(), strict=True)
+    by_shard = np.zeros((role.shards, len(pairs[0])), np.int32)
+    by_shard[list(results)] = pairs
+    return StepResult(np.concatenate(ys), by_shard, np.concatenate(samples))

@@ -84,7 +84,7 @@ def test_a_layer_changes_only_when_a_step_names_its_version_and_a_fault_changes_
     runtime.model.reads.clear()
     runtime.prepare(0, first, 1)
     assert check_answer(runtime, 0)[5] == 0
-    run_step(runtime, Step(1, "router", 16, version=1), [np.zeros((0, 128), np.float32)])
+    runtime.run(Step(1, "router", 16, version=1), {})
     assert check_answer(runtime, 1)[5] > 0
     assert runtime.model.reads == []  # this host holds every expert
     assert [old == new for old, new in zip(before, buffers(), strict=True)] == [True, False]

@@ -14,8 +14,10 @@ import pytest
 import torch
 
 import moe_cluster
-from moe_cluster.transport.dialing import BlockingConnection, Door
-from moe_cluster.transport.tickets import Pass, new_key
+from moe_cluster.transport.blocking import BlockingConnection
+from moe_cluster.transport.endpoint import Endpoint
+from moe_cluster.transport.handshake import Ticket, new_key
+from moe_cluster.wire import fp8
 from tests.checkpoints import block_output
 from tests.reference import row_error
 from tests.service import COMMAND, Service, is_running, wait_until
@@ -76,6 +78,30 @@ def test_deadlines_and_cancellations_among_many_clients_keep_the_hosts_in_step(s
     assert service.replica()["generation"] == 1
 
 
+def test_full_steps_of_every_dtype_follow_each_other_at_once_and_nothing_compiles(service, tiny):
+    """Two are then in flight, so that the collectives of one could meet the other's."""
+    before, x = service.replica()["hosts"], tiny.rows(300)
+    with moe_cluster.Client(service.address, fp8=True) as in_fp8:
+        ways = [(service.client, np.float32, 1e-4), (service.client, np.float16, 2e-3), (in_fp8, np.float32, 0.07)]
+        calls = [(way, layer) for _ in range(3) for way in ways for layer in (1, 2)]
+        x = fp8.unpack(fp8.pack(x), x.dtype).astype(np.float16).astype(np.float32)  # which every way carries exactly
+        futures = [client.submit(layer, x.astype(dtype)) for (client, dtype, _), layer in calls]
+        for ((_, _, tolerance), layer), future in zip(calls, futures, strict=True):
+            assert row_error(future.result(), block_output(tiny.blocks[layer], x)) < tolerance
+    assert [host["compiles"] for host in service.replica()["hosts"]] == [host["compiles"] for host in before]
+
+
+def test_a_bad_row_is_refused_and_a_padding_row_of_nans_gets_zeros(service, tiny):
+    x, ids = tiny.rows(40), np.tile(np.int32([0, 5, 7]), (40, 1))
+    x[33] = np.nan
+    with pytest.raises(moe_cluster.InvalidArgumentError, match=r"x: expected finite values, got nan for token 33$"):
+        service.client.forward(1, x)
+    ids[33] = -1
+    y = service.client.forward(1, x, topk_ids=ids, topk_weights=np.ones(ids.shape))
+    assert y.any(axis=1).tolist() == np.isfinite(x).all(axis=1).tolist()
+    assert np.isfinite(y).all()
+
+
 def test_each_host_read_only_its_own_experts(service):
     routed, shared, router = 8 * 3 * 64 * 32 * 4, 3 * 64 * 64 * 4, (8 * 64 + 8) * 4
     reads = [host["bytes_read"] for host in service.replica()["hosts"]]
@@ -98,7 +124,7 @@ def test_every_socket_is_on_loopback_and_a_stranger_on_the_step_channel_is_refus
 
     ip, _, port = service.replica()["hosts"][0]["channel"].rpartition(":")
     with pytest.raises(ConnectionError):
-        BlockingConnection(Door(ip, int(port)), Pass.issue(new_key(), 0), time.monotonic() + 20)
+        BlockingConnection(Endpoint(ip, int(port)), Ticket.issue(new_key(), 0), time.monotonic() + 20)
     tiny.check(service.client, 3)
 
 

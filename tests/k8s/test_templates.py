@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from moe_cluster.planning.chips import CHIPS, Slice
-from moe_cluster.serving.station import PORTS
+from moe_cluster.serving.host.spec import PORTS
 from tests.k8s.chart import CHART, ROOT, WEIGHTS, Release, helm, needs
 
 pytestmark = [pytest.mark.slow, needs("helm")]

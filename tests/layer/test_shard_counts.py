@@ -30,10 +30,11 @@ def test_any_pattern_of_counts_is_right_with_no_new_compile(mesh, path: Choices)
     size, step = 16 // shards, Step(0, "router", 16)
     x = random_tokens(16, spec).reshape(shards, size, -1)
     wanted = reference.layer(x.reshape(16, -1), model.layers[0], spec).reshape(x.shape)
-    runtime.run(step, {shard: [x[shard, :0]] for shard in range(shards)})
+    runtime.run(step, {})
     with no_compiles():
         for counts in ([0, size, 1, 0], [1, 0, size, size - 1], [0] * (shards - 1) + [1]):
-            results = runtime.run(step, {shard: [x[shard, : counts[shard]]] for shard in range(shards)})
-            for shard, (y, pairs, _) in results.items():
+            results = runtime.run(step, {shard: [[x[shard, : counts[shard]]]] for shard in range(shards)})
+            assert list(results) == [shard for shard in range(shards) if counts[shard]]
+            for shard, (y, pairs, *_) in results.items():
                 assert (len(y), pairs.sum()) == (counts[shard], counts[shard] * spec.routing.top_k)
-                assert not len(y) or reference.row_error(np.asarray(y), wanted[shard, : len(y)]) < 1e-4
+                assert reference.row_error(np.asarray(y), wanted[shard, : len(y)]) < 1e-4

@@ -1,7 +1,7 @@
 import importlib.util
 import json
 import subprocess
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import pytest
 
@@ -11,7 +11,7 @@ from moe_cluster.planning.capacity import Question, lay_out
 from moe_cluster.planning.chips import CHIPS, MACHINES, Slice, slice_of
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
 from moe_cluster.planning.feeding import Engines, feed
-from moe_cluster.planning.host_path import HostPath
+from moe_cluster.planning.host_costs import Cost, HostCosts, RowCosts
 from moe_cluster.planning.layout import weight_bytes
 from moe_cluster.spec import ExpertSpec, Formats, LayerSpec, MeshShape, Routing
 from tests.service import COMMAND
@@ -59,10 +59,11 @@ def test_experts_that_do_not_divide_evenly_get_a_leaner_mesh(plan):
     assert plan("--tpu", "v6e:8x16", "--tokens", "128", "--json")["leaner_mesh"] is None
 
 
-def test_the_front_ends_cost_grows_with_the_hosts(plan):
-    one, sixteen = (plan("--tpu", tpu, "--tokens", "128", "--json") for tpu in ("v6e:2x2", "v6e:8x8"))
-    assert 4 < sixteen["front_end_step_seconds"] / one["front_end_step_seconds"] < 16
-    assert sixteen["front_end_tokens_per_second"] == pytest.approx(128 / 94 / sixteen["front_end_step_seconds"])
+def test_the_front_ends_cost_grows_with_the_rows_and_it_is_never_the_faster_way(plan):
+    small, large = (plan("--tpu", "v6e:4x8", "--tokens", tokens, "--json") for tokens in ("1024", "8192"))
+    assert large["front_end_step_seconds"] / small["front_end_step_seconds"] == pytest.approx(8)
+    assert large["front_end_tokens_per_second"] == pytest.approx(8192 / 94 / large["front_end_step_seconds"])
+    assert large["front_end_tokens_per_second"] < large["fed_with_tls"]["tokens_per_second"]
 
 
 def test_a_buyers_questions(plan):
@@ -97,11 +98,14 @@ def test_a_mistaken_flag_is_named(flags, words, tmp_path):
     assert result.returncode and words in result.stderr
 
 
-def fed_on(name, engines=Engines(), **costs):
-    """With hosts that cost next to nothing, but for `costs`."""
-    slice, free = Slice.parse(name), {field.name: 1e-15 for field in fields(HostPath)} | {"bytes_per_second": 1e18}
+FREE = Cost(1e-15, 0, 0)
+
+
+def fed_on(name, engines=Engines(), serial=FREE, total=FREE, sequencer=0):
+    """With hosts that cost next to nothing, but for what is given."""
+    slice, costs = Slice.parse(name), HostCosts(*[RowCosts(serial, total)] * 3, FREE, {1: sequencer})
     layout = lay_out(Question([SPEC] * 10, 8192), slice, MeshShape(attn_dp=slice.devices))
-    return feed(layout.deployment, layout.buckets, 10, engines, HostPath(**free | costs))
+    return feed(layout.deployment, layout.buckets, 10, engines, costs)
 
 
 def test_the_slowest_stage_bounds_the_slice():
@@ -109,22 +113,34 @@ def test_the_slowest_stage_bounds_the_slice():
     assert fed_on("v6e:4x8")["share"] == 1
     for costs, bound, rows_per_second in (
         ({}, "network", 200e9 / 8 / row),
-        ({"bytes_per_second": 1e9}, "hosts", 1e9 / row),
-        ({"request_seconds": 1e-3}, "hosts", 64 / 1e-3),
-        ({"sequencer_seconds": 0.1, "sequencer_host_seconds": 0.1}, "sequencer", 8192 / 0.2),
+        ({"serial": Cost(0, 0, 1)}, "hosts", 1e9 / row),
+        ({"serial": Cost(0, 1e-3, 0)}, "hosts", 64 / 1e-3),
+        ({"total": Cost(0, 0, 90)}, "hosts", 1e9 / row),  # on 90 cores
+        ({"serial": Cost(0.1, 0, 0), "sequencer": 0.1}, "hosts", 8192 / 0.2),
     ):
         fed = fed_on("v6e:2x4", **costs)
         assert (fed["bound"], fed["tokens_per_second"]) == (bound, pytest.approx(rows_per_second / 10))
 
 
 def test_rows_enter_at_every_host_and_fp8_halves_their_bytes():
-    one, eight = (fed_on(name, bytes_per_second=1e8)["tokens_per_second"] for name in ("v6e:2x2", "v6e:4x8"))
-    halved = fed_on("v6e:4x8", Engines(fp8_rows=True), bytes_per_second=1e8)["tokens_per_second"]
+    one, eight = (fed_on(name, serial=Cost(0, 0, 10))["tokens_per_second"] for name in ("v6e:2x2", "v6e:4x8"))
+    halved = fed_on("v6e:4x8", Engines(rows="fp8"), serial=Cost(0, 0, 10))["tokens_per_second"]
     assert (eight / one, halved / eight) == pytest.approx((8, 2), rel=0.01)
 
 
+def test_a_request_that_our_client_cuts_costs_its_hosts_one_request_for_each_part():
+    whole, cut = (fed_on("v6e:4x8", Engines(batch), serial=Cost(0, 1, 0))["tokens_per_second"] for batch in (64, 128))
+    assert cut == pytest.approx(whole)
+
+
+def test_a_lone_request_waits_for_all_the_work_on_its_bytes():
+    free, costly = (fed_on("v6e:4x8", total=total)["added_seconds_alone"] for total in (FREE, Cost(0, 1e-3, 0)))
+    assert costly - free == pytest.approx(10e-3, rel=0.02)
+
+
 def test_a_batch_of_several_steps_waits_for_each():
-    one, three = (fed_on("v6e:2x2", Engines(8192 * n, 0), step_seconds=1)["added_seconds_alone"] for n in (1, 3))
+    costs = {"serial": Cost(1, 0, 0)}
+    one, three = (fed_on("v6e:2x2", Engines(8192 * n, 0), **costs)["added_seconds_alone"] for n in (1, 3))
     assert (one, three) == pytest.approx((10, 30), rel=0.02)
 
 

@@ -10,9 +10,9 @@ from moe_cluster import AsyncClient, CheckpointError, Client, Description, Layer
 from moe_cluster.balancing.rebalancer import RebalancePolicy
 from moe_cluster.planning.buckets import bucket_ladder
 from moe_cluster.planning.layout import ServiceLayout
-from moe_cluster.serving.access import Access
-from moe_cluster.serving.server import Ports, Server
-from moe_cluster.serving.station import IngressOptions
+from moe_cluster.serving.frontend.access import Access
+from moe_cluster.serving.frontend.server import Ports, Server
+from moe_cluster.serving.host.spec import IngressOptions
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.messages import write_message

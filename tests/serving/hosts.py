@@ -1,4 +1,4 @@
-"""A replica that needs no device: real stations on loopback, whose steps answer `x + layer`."""
+"""A replica that needs no device: real hosts on loopback, whose steps answer `x + layer`."""
 
 import asyncio
 import threading
@@ -6,14 +6,17 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from moe_cluster.serving.gang_link import GangLink
-from moe_cluster.serving.replica import Origin
-from moe_cluster.serving.sequencer import parent_of
-from moe_cluster.serving.station import Addresses, Station, StationSpec
-from moe_cluster.serving.stepper import Devices, Resident
+from moe_cluster.serving.frontend.gang_link import GangLink
+from moe_cluster.serving.frontend.replica import Origin
+from moe_cluster.serving.host.batch import Resident
+from moe_cluster.serving.host.engine import Devices
+from moe_cluster.serving.host.server import HostServer
+from moe_cluster.serving.host.spec import Addresses, HostSpec
+from moe_cluster.serving.host.tree import parent_of
 from moe_cluster.spec import MeshShape
-from moe_cluster.transport.tickets import new_key
+from moe_cluster.transport.handshake import new_key
 from moe_cluster.wire import moe_pb2 as pb
+from moe_cluster.wire.rows import cast, screen
 from moe_cluster.wire.steps import HostRole, ShardResult
 
 
@@ -54,17 +57,17 @@ class Adder:
         layers = tuple(origin.info for origin in self.origins.values())
         description = type(self._front.description)(**vars(self._front.description) | {"layers": layers})
         mesh, placements = MeshShape(attn_dp=self._hosts), self._front.layout.placements
-        spec = StationSpec(self._options, description, mesh, placements, self._hosts, key)
-        self._stations = [
-            Station(spec, self._devices(rank), Addresses("127.0.0.1", self._front.hosts_listen), pb.Host)
+        spec = HostSpec(self._options, description, mesh, placements, self._hosts, key)
+        self.servers = [
+            HostServer(spec, self._devices(rank), Addresses("127.0.0.1", self._front.hosts_listen), pb.Host)
             for rank in range(self._hosts)
         ]
-        doors = [station.doors for station in self._stations]
+        endpoints = [server.endpoints for server in self.servers]
         self._tasks = [
-            asyncio.create_task(self._serve(station, doors[parent_of(rank)].own if rank else None))
-            for rank, station in enumerate(self._stations)
+            asyncio.create_task(self._serve(server, endpoints[parent_of(rank)].own if rank else None))
+            for rank, server in enumerate(self.servers)
         ]
-        link = await GangLink.open(f"gang-{id(self)}-{self.generation}", doors, key)
+        link = await GangLink.open(f"gang-{id(self)}-{self.generation}", endpoints, key)
         await link.swap_in(0)
         self.link = link
         await self._front.server.refresh()
@@ -84,8 +87,8 @@ class Adder:
         if self.link and not unchanged:
             self._shifts[self._version + 1] = self._shifts[self._version] | {layer: origin.model.shift}
             self._version += 1
-            for station in self._stations:
-                station.expect(self._version, Resident(origin.info, self._front.layout.placements[layer]))
+            for server in self.servers:
+                server.engine.prepared = {self._version: Resident(origin.info, self._front.layout.placements[layer])}
             await self.link.swap_in(self._version)
         self.origins[layer] = origin
 
@@ -96,9 +99,9 @@ class Adder:
     def status(self):
         return pb.Replica(state="ready", generation=1)
 
-    async def _serve(self, station, parent):
+    async def _serve(self, server, parent):
         try:
-            await station.serve(parent)
+            await server.serve(parent)
         except Exception as error:
             self._tasks.remove(asyncio.current_task())
             await self.stop(str(error))
@@ -107,17 +110,20 @@ class Adder:
 
     def _devices(self, rank):
         def start(step, shards):
-            x, shift = shards[rank][0], self._shifts[step.version][step.layer]
-            if len(x):
-                self.steps.append(SimpleNamespace(**step._asdict(), tokens=len(x), rank=rank))
+            if not shards:  # As in a collective, it waits for the hosts that have rows.
+                return dict if step.dtype is None else lambda: self.open.wait() and {}
+            x, *routing = map(np.concatenate, zip(*shards[rank], strict=True))
+            shift = self._shifts[step.version][step.layer]
+            self.steps.append(SimpleNamespace(**step._asdict(), tokens=len(x), rank=rank))
 
             def collect():
-                if len(x):
-                    self.open.wait()
-                    if failure := self.failure(step, x):
-                        raise failure
-                y = x + np.float32(step.layer + shift)
-                return {rank: ShardResult(y, np.zeros(8, np.int32), np.zeros(0, np.int32))}
+                self.open.wait()
+                if failure := self.failure(step, x):
+                    raise failure
+                (rows, *_), bad = screen(np, [cast(x, np.dtype(np.float32)), *routing], step.source, 8)
+                y = cast(rows + np.float32(step.layer + shift), x.dtype)
+                pairs, bad_rows = np.zeros(8, np.int32), np.flatnonzero(bad).tolist()
+                return {rank: ShardResult(y, pairs, pairs[:0], bad_rows)}
 
             return collect
 

@@ -9,8 +9,8 @@ from moe_cluster import ConfigError, Tls
 from moe_cluster.cli.main import parse
 from moe_cluster.cli.serve import config_from
 from moe_cluster.service.checks import access_from
-from moe_cluster.serving.access import Access
-from moe_cluster.serving.server import Ports
+from moe_cluster.serving.frontend.access import Access
+from moe_cluster.serving.frontend.server import Ports
 from moe_cluster.transport.credentials import read_tokens
 from moe_cluster.wire import moe_pb2 as pb
 from tests.serving.certificates import Authority

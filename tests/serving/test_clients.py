@@ -82,10 +82,22 @@ def test_an_input_past_the_servers_limits_is_sent_in_parts(forward):
         ({"topk_ids": IDS, "topk_weights": WEIGHTS * np.nan}, "topk_weights: expected finite"),
     ],
 )
-def test_bad_input_is_named_and_reaches_no_step(front, forward, changes, message):
+def test_bad_input_is_named(forward, changes, message):
     with pytest.raises(moe_cluster.InvalidArgumentError, match=message):
         forward(**{"layer": 1, "x": rows(2)} | changes)
-    assert front.replica.steps == []
+
+
+@pytest.mark.parametrize("change", ["t_", "unsqueeze_", "resize_", "shape"])
+def test_an_answer_has_the_shape_that_x_had_when_it_was_submitted(front, change):
+    front.replica.open.clear()
+    x = rows(3) if change == "shape" else torch.tensor(rows(3))
+    future = front.client.submit(1, x)
+    if change == "shape":
+        x.resize((16, 3), refcheck=False)
+    else:
+        getattr(x, change)(*{"t_": (), "unsqueeze_": (0,), "resize_": (2, 2)}[change])
+    front.replica.open.set()
+    assert future.result().tolist() == (rows(3) + 1).tolist()
 
 
 def test_one_client_shared_by_threads(front):

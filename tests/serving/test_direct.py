@@ -15,16 +15,19 @@ import pytest
 
 import moe_cluster
 from moe_cluster.calls import Inputs
-from moe_cluster.client import entrances
+from moe_cluster.client import peers
 from moe_cluster.client.link import read_outcome
-from moe_cluster.serving import server, station
-from moe_cluster.serving.access import Access
-from moe_cluster.serving.station import Addresses, addresses_for
-from moe_cluster.transport import tickets
-from moe_cluster.transport.dialing import BlockingConnection, Door
-from moe_cluster.transport.framing import PREFIX, Connection
+from moe_cluster.serving.frontend import server
+from moe_cluster.serving.frontend.access import Access
+from moe_cluster.serving.host import server as host_server
+from moe_cluster.serving.host.spec import Addresses, addresses_for
+from moe_cluster.transport import handshake
+from moe_cluster.transport.asynchronous import AsyncConnection
+from moe_cluster.transport.blocking import BlockingConnection
+from moe_cluster.transport.endpoint import Endpoint
+from moe_cluster.transport.frames import PREFIX
+from moe_cluster.transport.handshake import Ticket
 from moe_cluster.transport.listening import Listener
-from moe_cluster.transport.tickets import Pass
 from moe_cluster.wire import direct
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.direct import Envelope
@@ -53,7 +56,7 @@ def offer_of(front):
 def doors(front):
     """The front-end's, and its first host's."""
     route = front.replica.link.hosts[0].route
-    return front.server._direct.door, Door("127.0.0.1", route.port, route.certificate)
+    return front.server._direct.endpoint, Endpoint("127.0.0.1", route.port, route.certificate)
 
 
 @pytest.fixture(params=["front-end", "host"])
@@ -67,7 +70,7 @@ def connect(front, door):
 
     def connect():
         offer = offer_of(front)
-        made.append(BlockingConnection(door, Pass(offer.ticket, offer.secret), soon()))
+        made.append(BlockingConnection(door, Ticket(offer.ticket, offer.secret), soon()))
         return made[-1]
 
     yield connect
@@ -75,9 +78,27 @@ def connect(front, door):
         connection.close()
 
 
+class Inbox(list):
+    def admits(self, type, id, size):
+        return type > 0
+
+    def receive(self, type, id, payload):
+        self.append((type, id, bytes(payload)))
+
+
+def receive(connection):
+    if not isinstance(connection.receiver, Inbox):
+        connection.receiver = Inbox()
+    connection.deadline = soon()
+    while not connection.receiver:
+        connection.read()
+    return connection.receiver.pop(0)
+
+
 def ask(connection, payload):
-    connection.send(direct.REQUEST, 1, [payload], soon())
-    type, _, reply = connection.receive(1 << 20, soon())
+    connection.deadline = soon()
+    connection.send(direct.REQUEST, 1, [payload])
+    type, _, reply = receive(connection)
     return read_outcome(type, reply)
 
 
@@ -94,11 +115,12 @@ def test_our_client_sends_no_row_through_the_front_end(make_front, call):
 @pytest.mark.parametrize("fault", ["other key", "wrong secret", "expired", "changed holder"])
 def test_only_a_ticket_of_this_service_opens_a_connection(front, door, fault, monkeypatch):
     if fault == "expired":
-        monkeypatch.setattr(tickets, "_LIFE_SECONDS", -1)
-    own = Pass.issue(tickets.new_key() if fault == "other key" else front.server.key, 7)
-    own = {"wrong secret": Pass(own.ticket, bytes(32)), "changed holder": Pass(b"x" + own.ticket[1:], own.secret)}.get(
-        fault, own
-    )
+        monkeypatch.setattr(handshake, "_LIFE_SECONDS", -1)
+    own = Ticket.issue(handshake.new_key() if fault == "other key" else front.server.key, 7)
+    own = {
+        "wrong secret": Ticket(own.public, bytes(32)),
+        "changed holder": Ticket(b"x" + own.public[1:], own.secret),
+    }.get(fault, own)
     with pytest.raises(ConnectionError):
         BlockingConnection(door, own, soon())
 
@@ -111,9 +133,9 @@ def test_a_request_without_the_handshake_reaches_no_step(front, door):
 
 
 def test_a_clients_ticket_does_not_open_the_port_that_hosts_keep_for_each_other(front):
-    own = front.replica._stations[0].doors.own
+    own = front.replica.servers[0].endpoints.own
     with pytest.raises(ConnectionError):
-        BlockingConnection(own, Pass.issue(front.server.key, 0), soon())
+        BlockingConnection(own, Ticket.issue(front.server.key, 0), soon())
 
 
 def test_an_offer_needs_the_token_and_the_token_never_travels_on_a_direct_connection(make_front, monkeypatch):
@@ -132,8 +154,8 @@ def test_a_frame_past_the_limit_is_refused_before_any_of_it_is_held(front, conne
     connection = connect()
     tracemalloc.start()
     try:
-        connection._socket.sendall(PREFIX.pack(2**32 - 1, direct.REQUEST, 5) + bytes(1000))
-        type, id, payload = connection.receive(8192, soon())
+        connection.socket.sendall(PREFIX.pack(2**32 - 1, direct.REQUEST, 5) + bytes(1000))
+        type, id, payload = receive(connection)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
@@ -161,7 +183,7 @@ def test_random_bytes_after_the_handshake_harm_nobody_else(front, connect):
         rng = random.Random(seed)
         frames = (PREFIX.pack(rng.choice([0, 5, 99, 70000]), rng.randrange(11), 1) + rng.randbytes(99) for _ in "abc")
         with suppress(OSError):
-            (connection := connect())._socket.sendall(b"".join(frames))
+            (connection := connect()).socket.sendall(b"".join(frames))
         connection.close()
     np.testing.assert_array_equal(front.client.forward(1, rows(2)), rows(2) + 1)
     wait_until(lambda: front.traffic()["queued_bytes"] == 0, 20)
@@ -169,19 +191,12 @@ def test_random_bytes_after_the_handshake_harm_nobody_else(front, connect):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_frames_are_the_same_however_their_bytes_are_cut(seed):
-    rng, got = random.Random(seed), []
+    rng = random.Random(seed)
     frames = [(rng.randrange(4), n, rng.randbytes(rng.choice([0, 1, 300, 32768, 32769, 200_000]))) for n in range(30)]
     data = memoryview(b"".join(PREFIX.pack(len(payload), type, id) + payload for type, id, payload in frames))
 
-    class Receiver:
-        def admits(self, type, id, size):
-            return type > 0
-
-        def receive(self, type, id, payload):
-            got.append((type, id, bytes(payload)))
-
-    connection = Connection(None)
-    connection.receiver = Receiver()
+    connection = AsyncConnection(None, None)
+    connection.receiver = got = Inbox()
     while data:
         buffer = connection.get_buffer(-1)
         count = min(len(buffer), len(data), rng.choice([1, 7, 16, 5000, 10**6]))
@@ -194,7 +209,8 @@ def test_connections_that_never_read_their_replies_lose_their_room(front, connec
     for connection in [connect() for _ in range(8)]:
         with suppress(OSError):
             for id in range(60):
-                connection.send(direct.REQUEST, id, [request(rows(3000))], time.monotonic() + 0.2)
+                connection.deadline = time.monotonic() + 0.2
+                connection.send(direct.REQUEST, id, [request(rows(3000))])
     time.sleep(0.6)
     client = front.connect(transport="auto", retries=False)
     np.testing.assert_array_equal(client.forward(3, rows(3000)), rows(3000) + 3)
@@ -203,9 +219,11 @@ def test_connections_that_never_read_their_replies_lose_their_room(front, connec
 
 def test_half_a_frame_holds_its_room_only_until_another_client_needs_it(front):
     offers = [offer_of(front) for _ in range(8)]
-    held = [BlockingConnection(doors(front)[1], Pass.issue(front.server.key, n), soon()) for n, _ in enumerate(offers)]
+    held = [
+        BlockingConnection(doors(front)[1], Ticket.issue(front.server.key, n), soon()) for n, _ in enumerate(offers)
+    ]
     for connection in held:
-        connection._socket.sendall(PREFIX.pack(LIMITS.max_message_bytes - 4096, direct.REQUEST, 1))
+        connection.socket.sendall(PREFIX.pack(LIMITS.max_message_bytes - 4096, direct.REQUEST, 1))
     wait_until(lambda: front.traffic()["queued_bytes"] > 0.9 * LIMITS.max_queued_bytes)
     time.sleep(0.6)
     assert len(front.client.forward(3, rows(3000))) == 3000
@@ -302,7 +320,7 @@ def test_forked_children_do_not_share_one_limit(make_front):
 
 
 def test_a_host_that_refused_one_dial_is_tried_again(make_front, monkeypatch):
-    front, real, failed = make_front(), entrances.dial, []
+    front, real, failed = make_front(), peers.dial, []
 
     async def dial(door, *rest):
         if door.port == front.replica.link.hosts[0].route.port and not failed:
@@ -310,15 +328,15 @@ def test_a_host_that_refused_one_dial_is_tried_again(make_front, monkeypatch):
             raise ConnectionResetError
         return await real(door, *rest)
 
-    monkeypatch.setattr(entrances, "dial", dial)
+    monkeypatch.setattr(peers, "dial", dial)
     front.client.forward(1, rows(1))
-    wait_until(lambda: front.client._first_core.pool.upstreams[0]._entrances.gangs, 20)
+    wait_until(lambda: front.client._first_core.pool.upstreams[0].peers.gangs, 20)
 
 
 def test_a_client_with_tls_sends_no_rows_in_the_clear(make_front, tmp_path, monkeypatch, caplog):
     """As behind a proxy that ends TLS: gRPC is encrypted, and the service's own listeners are not."""
-    for module in (server, station):
-        monkeypatch.setattr(module, "Listener", lambda bound, key, tls, welcome: Listener(bound, key, False, welcome))
+    for module in (server, host_server):
+        monkeypatch.setattr(module, "Listener", lambda bound, key, tls: Listener(bound, key, False))
     authority = Authority(tmp_path / "ours")
     front = make_front(access=Access(tls=authority.issue("127.0.0.1")))
     front.connect(tls=moe_cluster.Tls(authority.file)).forward(1, rows(1))

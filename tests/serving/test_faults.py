@@ -11,7 +11,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import moe_cluster
-from moe_cluster.serving.server import Ports
+from moe_cluster.serving.frontend.server import Ports
 from tests.service import wait_until
 from tests.serving.conftest import hold, rows
 
@@ -209,3 +209,25 @@ def test_an_innocent_request_of_several_steps_is_not_blamed(make_front):
     front.replica.open.set()
     assert isinstance(poison.exception(20), moe_cluster.InternalError)
     np.testing.assert_array_equal(innocent.result(20), rows(2000) + 1)
+
+
+def test_a_call_after_a_failed_status_is_tried_afresh(make_front):
+    old = make_front()
+    client = old.connect(retries=False)
+    client.forward(1, rows(1))
+    old.stop()
+    for _ in range(3):
+        with pytest.raises(moe_cluster.UnavailableError):
+            client.status()
+    make_front(ports=Ports(port=int(old.address.split(":")[1])))
+    np.testing.assert_array_equal(client.forward(1, rows(1)), rows(1) + 1)
+
+
+@pytest.mark.parametrize("transport", ["direct"])
+def test_a_failed_status_leaves_the_direct_connections_in_use(front):
+    client = front.connect(retries=False)
+    client.forward(1, rows(1))
+    front.run(front.server._grpc[0].stop(0))
+    with pytest.raises(moe_cluster.UnavailableError):
+        client.status()
+    np.testing.assert_array_equal(client.forward(1, rows(1)), rows(1) + 1)

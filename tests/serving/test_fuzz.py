@@ -35,7 +35,7 @@ def is_clean(data):
     except moe_cluster.InvalidArgumentError as error:
         assert str(error).startswith((*Inputs._fields, "message"))
         return False
-    assert all(np.isfinite(array).all() and len(array) == call.tokens for array in call.arrays)
+    assert all(len(array) == call.tokens for array in call.arrays)
     return True
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import moe_cluster
-from moe_cluster.serving.server import Ports
+from moe_cluster.serving.frontend.server import Ports
 from tests.service import wait_until
 from tests.serving.conftest import ONCE, hold, rows
 
@@ -20,9 +20,10 @@ def test_calls_are_spread_over_the_hosts_and_a_large_one_is_cut_across_them(make
     assert sorted(step.tokens for step in front.replica.steps[4:]) == [31, 32, 32, 32]
 
 
-def test_a_bad_value_is_named_by_its_place_in_the_whole_request(make_front):
-    (x := rows(500))[444, 0] = np.nan
-    with pytest.raises(moe_cluster.InvalidArgumentError, match="for token 444"):
+@pytest.mark.parametrize("token", [0, 1444, 6999])
+def test_a_bad_value_is_named_by_its_place_in_the_whole_request(make_front, token):
+    (x := rows(7000))[token, 0] = np.nan
+    with pytest.raises(moe_cluster.InvalidArgumentError, match=f"for token {token}$"):
         make_front(hosts=4).client.forward(1, x)
 
 
@@ -107,3 +108,54 @@ def test_blocking_calls_that_are_cut_take_the_addresses_in_turn(make_front):
             client.forward(1, rows(100))
     tokens = [sum(step.tokens for step in front.replica.steps) for front in fronts]
     assert min(tokens) >= 500, tokens
+
+
+@pytest.mark.parametrize(("replicas", "tokens"), [(1, 90), (1, 60), (2, 1), (2, 60)])
+def test_blocking_calls_load_every_host_alike(make_front, replicas, tokens):
+    front = make_front(replicas, hosts=4)
+    for _ in range(40):
+        front.client.forward(1, rows(tokens))
+    by_host = [
+        sum(step.tokens for step in one.steps if step.rank == rank) for one in front.replicas for rank in range(4)
+    ]
+    assert by_host == [40 * tokens // (4 * replicas)] * 4 * replicas
+
+
+PASSES = {
+    "one": [0, 1, 2, 3, 4, 5],
+    "two micro-batches in step": [0, 0, 1, 1, 2, 2, 3, 3, 4, 4, 5, 5],
+    "two staggered": [0, 5, 1, 0, 2, 1, 3, 2, 4, 3, 5, 4],
+    "three, far apart": [0, 2, 4, 1, 3, 5, 2, 4, 0, 3, 5, 1, 4, 0, 2, 5, 1, 3],
+}
+
+
+@pytest.mark.parametrize("layers", PASSES)
+def test_an_engine_stays_with_its_replica_whatever_else_it_asks(make_front, layers):
+    front = make_front(2, layers=range(6))
+    for _ in range(4):
+        before = [len(replica.steps) for replica in front.replicas]
+        for layer in PASSES[layers] * 2:
+            front.client.forward(layer, rows(1))
+            front.client.status()
+        served = sorted(len(replica.steps) - count for replica, count in zip(front.replicas, before, strict=True))
+    assert served == [0, 2 * len(PASSES[layers])]
+    assert min(len(replica.steps) for replica in front.replicas) <= 3
+
+
+def test_calls_for_any_layers_in_no_order_take_the_replicas_in_turn(make_front):
+    front, rng = make_front(2, layers=range(24)), random.Random(0)
+    for _ in range(200):
+        front.client.forward(rng.randrange(24), rows(1))
+    assert min(len(replica.steps) for replica in front.replicas) > 70
+
+
+def test_a_bad_row_fails_its_own_request_and_no_other_in_its_step(front):
+    hold(front)
+    (x := rows(5))[3, 7] = np.inf
+    futures = [front.connect().submit(3, own) for own in (rows(2), x, rows(4))]
+    wait_until(lambda: front.traffic()["queued_tokens"] == 11)
+    front.replica.open.set()
+    assert "x: expected finite values, got inf for token 3" in str(futures[1].exception())
+    for future, tokens in ((futures[0], 2), (futures[2], 4)):
+        np.testing.assert_array_equal(future.result(), rows(tokens) + 3)
+    assert [step.tokens for step in front.replica.steps] == [1, 11]

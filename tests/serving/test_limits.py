@@ -3,14 +3,17 @@
 import dataclasses
 import itertools
 import queue
+import re
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import numpy as np
 import pytest
 
 import moe_cluster
-from moe_cluster.wire import fp8
+from moe_cluster.serving.sessions import RelaySession
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
 from tests.service import wait_until
 from tests.serving.conftest import LIMITS, hold, request, rows
@@ -18,23 +21,54 @@ from tests.serving.conftest import LIMITS, hold, request, rows
 
 def test_a_greedy_client_gets_half_the_queue_and_another_is_served_after_one_of_its_steps(front):
     hold(front)
-    futures = [front.client.submit(3, rows(3000)) for _ in range(6)]
-    with pytest.raises(moe_cluster.ResourceExhaustedError, match=r"its share.*max_queued_bytes"):
-        futures.pop().result()
-    with front.connect() as modest:
-        future = modest.submit(1, rows(3000))
-        wait_until(lambda: front.traffic()["requests"] == 7)
+    with grpc.insecure_channel(front.address, [("grpc.use_local_subchannel_pool", 1)]) as channel:
+        replies = MoeClusterStub(channel).ForwardStream(request(id, 3, rows(3000)) for id in range(6))
+        assert re.search(r"its share.*max_queued_bytes", next(replies).error.message)
+        future = front.connect().submit(1, rows(3000))
+        wait_until(lambda: front.traffic()["queued_tokens"] > 17000)
         front.replica.open.set()
         assert len(future.result()) == 3000
+        assert [reply.y.shape[0] for reply in replies] == [3000] * 5
 
-    assert [len(future.result()) for future in futures] == [3000] * 5
     assert [step.layer for step in front.replica.steps[2:10]] == [3, 1] * 4
     wait_until(lambda: front.traffic()["queued_bytes"] == 0)
 
 
+@pytest.mark.parametrize(("count", "tokens"), [(8000, 1), (20, 3000)])
+def test_our_client_holds_back_what_is_past_its_limits_and_all_is_answered(front, count, tokens):
+    hold(front)
+    client, x = front.connect(retries=False), rows(tokens)
+    futures = [client.submit(3, x) for _ in range(count)]
+    time.sleep(0.3)
+    front.replica.open.set()
+    assert all(np.array_equal(future.result(), x + 3) for future in futures)
+    assert [outcome["code"] for outcome in front.traffic()["outcomes"]] == ["OK"]
+
+
+def test_clients_that_fill_the_queue_between_them_wait_for_room(front):
+    hold(front)
+    clients = [front.connect() for _ in range(12)]
+    with ThreadPoolExecutor(12) as pool:
+        futures = [client.submit(3, rows(3000)) for client in clients for _ in range(2)]
+        futures += [pool.submit(client.forward, 3, rows(3000)) for client in clients]
+        wait_until(lambda: front.traffic()["outcomes"])
+        front.replica.open.set()
+        assert [len(future.result()) for future in futures] == [3000] * 36
+
+
+def test_a_request_that_is_held_back_keeps_its_deadline_and_can_be_cancelled(front):
+    hold(front)
+    futures = [front.client.submit(3, rows(3000)) for _ in range(6)]
+    assert isinstance(front.client.submit(3, rows(3000), timeout=0.2).exception(), moe_cluster.DeadlineExceededError)
+    futures.pop().cancel()
+    front.replica.open.set()
+    assert [len(future.result()) for future in futures] == [3000] * 5
+    assert front.traffic()["requests"] == 6
+
+
 def test_many_clients_cannot_pass_the_queues_limit(front):
     front.set_ready(False)
-    clients = [front.connect() for _ in range(11)]
+    clients = [front.connect(retries=False) for _ in range(11)]
     futures = [client.submit(1, rows(3000)) for client in clients]
     (refused,) = wait_until(lambda: [future for future in futures if future.done()])
     assert "the queue is full (max_queued_bytes" in str(refused.exception())
@@ -101,6 +135,19 @@ def test_once_a_clients_requests_expire_in_the_queue_its_newest_go_first(front):
     assert order == [20, 10]
 
 
+@pytest.mark.parametrize("tokens", [128, 3000], ids=["on the host", "in the client"])
+def test_a_patient_request_is_answered_while_its_client_overloads_with_short_deadlines(front, tokens):
+    front.replica.failure = lambda *_: time.sleep(0.01)
+    x, patient, began = rows(tokens), None, time.monotonic()
+    while not (patient and patient.done()):
+        assert time.monotonic() < began + 20
+        front.client.submit(3, x, timeout=0.2)
+        if patient is None and time.monotonic() > began + 0.6:
+            patient = front.client.submit(3, x, timeout=60)
+        time.sleep(0.003)
+    np.testing.assert_array_equal(patient.result(), x + 3)
+
+
 def test_outcomes_and_latencies_are_counted(front, call):
     forward = call(front.address)
     forward(1, rows(300))
@@ -130,28 +177,29 @@ def test_grpc_streams_that_never_read_their_replies_lose_their_room(front):
     wait_until(lambda: front.traffic()["queued_bytes"] == 0, 20)
 
 
-def test_rows_that_grow_past_the_queue_are_split_by_our_client_and_refused_as_too_large_otherwise(make_front, call):
-    front = make_front(limits=dataclasses.replace(LIMITS, max_queued_bytes=1 << 20, max_request_tokens=65536))
-    x = np.ones((13000, 16), np.float32)
-    np.testing.assert_array_equal(call(front.address, fp8=True, retries=False)(1, x), x + 1)
+def test_rows_past_the_queue_are_split_by_our_client_and_refused_as_too_large_otherwise(make_front, call):
+    limits = dataclasses.replace(LIMITS, max_queued_bytes=1 << 17, max_request_tokens=65536)
+    front, x = make_front(limits=limits), np.ones((3000, 16), np.float32)
+    np.testing.assert_array_equal(call(front.address, retries=False)(1, x), x + 1)
     with grpc.insecure_channel(front.address) as channel, pytest.raises(grpc.RpcError, match="too large"):
-        MoeClusterStub(channel).Forward(request(0, 1, fp8.pack(x)))
+        MoeClusterStub(channel).Forward(request(0, 1, x))
+
+
+def test_a_row_that_no_request_can_hold_is_refused_at_once(front, call):
+    with pytest.raises(moe_cluster.ResourceExhaustedError):
+        call(front.address, timeout=3000)(1, np.ones((1, 1 << 17), np.float32))
 
 
 @pytest.mark.parametrize("transport", ["grpc"])
-def test_expired_rows_do_not_pile_up_behind_a_frozen_host(make_front):
-    front = make_front()
-
-    async def freeze():
-        for connection in front.replica._stations[0]._connections:
-            if type(connection.receiver).__name__ == "RelaySession":
-                connection._transport.pause_reading()
-
+def test_expired_rows_do_not_pile_up_behind_a_frozen_host(make_front, monkeypatch):
+    front, x, thawed = make_front(), rows(3000), threading.Event()
     front.client.forward(1, rows(1))
-    front.run(freeze())
-    x = rows(3000)
-    for _ in range(100):
-        with pytest.raises(moe_cluster.DeadlineExceededError):
-            front.client.forward(1, x, timeout=0.03)
-    held = sum(len(piece) for piece in front.replica.link.hosts[0].rows.connection._unsent if not callable(piece))
-    assert held <= front.description.limits.max_queued_bytes, front.traffic()["queued_bytes"]
+    monkeypatch.setattr(RelaySession, "admits", lambda *_: thawed.wait(60))
+    connection = front.replica.link.hosts[0].rows.connection
+    try:
+        while connection.stalled_seconds(time.monotonic()) < 1.5:
+            with pytest.raises(moe_cluster.DeadlineExceededError):
+                front.client.forward(1, x, timeout=0.02)
+        assert sum(map(len, list(connection._unsent))) <= front.description.limits.max_queued_bytes
+    finally:
+        thawed.set()

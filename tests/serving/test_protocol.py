@@ -10,7 +10,7 @@ import pytest
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 import moe_cluster
-from moe_cluster.serving.server import Ports, Server
+from moe_cluster.serving.frontend.server import Ports, Server
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import read_tensor
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import moe_cluster
-from moe_cluster.serving.access import Access
+from moe_cluster.serving.frontend.access import Access
 
 TOKEN, ADMIN = "client-" * 4, "admin-" * 4
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.service.simulation import COSTS, Engines, Simulation, rates
-from moe_cluster.serving.backlog import NO_TURN, Kind, Waiting, merged, read_backlog, subtract_step, write_backlog
-from moe_cluster.serving.scheduler import PATIENCE, Scheduler
+from moe_cluster.serving.host.backlog import NO_TURN, Kind, Waiting, merged, read_backlog, subtract_step, write_backlog
+from moe_cluster.serving.host.scheduler import PATIENCE, Scheduler
 from moe_cluster.wire.direct import WHOLE
 
 ON_A_CPU, ON_A_SLICE = COSTS.values()
@@ -102,6 +102,19 @@ def test_engines_from_random_places_come_to_share_their_steps():
 def test_convoys_cost_nothing_at_any_load(cost, attention, engines):
     with_them, without = (rates(COSTS[cost], engines, attention, convoys, 0.7)[0] for convoys in (True, False))
     assert with_them >= 0.95 * without
+
+
+def test_a_busy_slice_waits_briefly_for_a_larger_convoy_that_has_begun_to_arrive():
+    scheduler, now = Scheduler(range(4), FULL), 0
+    for number in range(1, 18, 2):  # Convoys of six and two take turns, and the first is away for one step.
+        for layer, engines in ((number // 2 % 4, 6), ((number // 2 + 2) % 4, 2)):
+            backlog = {Kind(layer, "router"): Waiting(engines, engines * WHOLE, number, 0)}
+            scheduler.started(scheduler.choose(backlog, number, now), backlog, now)
+            scheduler.finished(now := now + 1)
+    large, small = Kind(1, "router"), Kind(3, "router")
+    backlog = {large: Waiting(1, WHOLE, 18, 0), small: Waiting(2, 2 * WHOLE, 18, 0)}
+    assert now < scheduler.choose(backlog, 19, now) < now + 0.5
+    assert scheduler.choose(backlog | {large: Waiting(6, 6 * WHOLE, 18, 0)}, 19, now + 0.1) == large
 
 
 def test_a_request_that_was_cut_across_hosts_is_awaited_for_one_step_at_most():

@@ -1,5 +1,6 @@
 """A slow step or request is logged once and shown in the status; and a profile does not outlive its caller."""
 
+import ctypes
 import logging
 import time
 
@@ -38,8 +39,7 @@ def test_quick_requests_are_not_slow_and_held_ones_make_one_line(front, caplog):
 
 def test_a_request_that_lay_unread_while_its_process_stood_still_is_slow(front):
     front.client.forward(1, rows(1))
-    front.loop.call_soon_threadsafe(time.sleep, 1.5)
-    time.sleep(0.1)
+    ctypes.PyDLL(None).usleep(1_500_000)  # with the GIL
     front.client.forward(1, rows(2))
     (event,) = wait_until(lambda: front.client.status()["slowest"], 10)
     assert event["unread_seconds"] > 1.4

@@ -1,15 +1,13 @@
 """Which weights answered: digests, pins and updates. Weights with a `shift` add that much more to each row."""
 
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import moe_cluster
-from moe_cluster.client.pins import Pins
-from moe_cluster.serving.access import Access
-from moe_cluster.serving.server import Ports
+from moe_cluster.serving.frontend.access import Access
+from moe_cluster.serving.frontend.server import Ports
 from tests.service import wait_until
 from tests.serving.conftest import ONCE, hold, rows
 from tests.serving.hosts import Weights
@@ -69,7 +67,7 @@ def test_an_answer_of_several_steps_is_never_a_mix(make_front, hosts, tokens):
     wait_until(lambda: front.replica.steps and front.traffic()["queued_tokens"] > 1000)
     with ThreadPoolExecutor() as pool:
         update = pool.submit(front.client.update, offer(front))
-        wait_until(lambda: front.replica._stations[0]._awaited)
+        wait_until(lambda: front.replica.servers[0]._awaited)
         front.replica.open.set()
         update.result()
     np.testing.assert_array_equal(future.result(), rows(tokens) + 11)
@@ -105,7 +103,7 @@ def test_a_queued_request_gets_the_weights_of_its_own_step(front):
     queued = front.client.submit(1, rows(2), on_reply=receipts.append)
     with ThreadPoolExecutor() as pool:
         update = pool.submit(front.client.update, offer(front))
-        wait_until(lambda: front.replica._stations[0]._awaited)
+        wait_until(lambda: front.replica.servers[0]._awaited)
         front.replica.open.set()
         update.result()
     np.testing.assert_array_equal(blocker.result(), rows(1) + 1)
@@ -139,13 +137,6 @@ def test_a_cut_request_ends_when_an_update_failed_on_one_replica(make_front):
     with pytest.raises(moe_cluster.Error, match="on replicas"):
         front.client.update(offer(front))
     assert len(np.unique((front.client.forward(1, rows(200), timeout=20) - rows(200)).round())) == 1
-
-
-def test_a_pin_holds_when_the_first_server_had_no_digests():
-    pins = Pins(True)
-    pins.note(SimpleNamespace(layers=[SimpleNamespace(layer=1, weights_digest="")]))
-    with pytest.raises(moe_cluster.WeightsChangedError):
-        pins.check(1, "another-model", pins.demanded(1))
 
 
 @ONCE

@@ -154,6 +154,7 @@ extern "C" bool MoeWholeStep(const moe::Layer* given, int rows, const void* x, c
   const int64_t values = int64_t{rows} * layer.hidden;
   bool valid = layer.bfloat16 ? all_finite<uint16_t>(x, values, 0x7f80) : all_finite<uint32_t>(x, values, 0x7f800000);
   for (int i = 0; ids && i < pairs; ++i) valid &= ids[i] >= -1 && ids[i] < router.experts && std::isfinite(weights[i]);
+  if (logits) valid &= all_finite<uint32_t>(logits, int64_t{rows} * router.experts, 0x7f800000);
   if (!valid) return false;
 
   std::vector<int32_t> slots(ids, ids ? ids + pairs : nullptr);

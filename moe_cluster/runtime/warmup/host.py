@@ -8,9 +8,10 @@ from __future__ import annotations
 import itertools
 import statistics
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -22,6 +23,7 @@ from moe_cluster.planning.layout import usable_cores
 from moe_cluster.runtime.warmup import probe
 from moe_cluster.spec import SOURCES, Source
 from moe_cluster.weights import LayerReader
+from moe_cluster.wire.rows import ROW_DTYPES
 from moe_cluster.wire.steps import Step, shard_rows
 
 if TYPE_CHECKING:
@@ -88,10 +90,13 @@ class Warmup:
 
     def compile(self, programs: Sequence[Program]) -> str | None:
         """Returns the compiler's complaint, if it has one. That harms no host, and needs no weights."""
-        work = [(layer, *program) for layer in self._sharding.distinct_layers for program in programs]
+        compiled, layers = self._runtime.programs, self._sharding.distinct_layers
+        work: list[Callable[[], object]] = [partial(compiled.get, layer, *one) for layer in layers for one in programs]
+        forms = {compiled.form(layer, bucket, source) for layer in layers for bucket, source, _ in programs}
+        work += [partial(compiled.casts, form, dtype) for form in forms for dtype in ROW_DTYPES]
         try:
             with ThreadPoolExecutor(min(8, usable_cores())) as pool:
-                for done, _ in enumerate(pool.map(lambda job: self._runtime.programs.get(*job), work), start=1):
+                for done, _ in enumerate(pool.map(lambda job: job(), work), start=1):
                     self.progress = done, len(work)
         except Exception as error:  # Lowering, Mosaic and XLA each raise kinds of their own.
             return f"{type(error).__name__}: {one_line(error)[:400]}"
@@ -108,10 +113,11 @@ class Warmup:
         for layer, answer in expected.items():
             if source not in self._probes[layer].inputs:
                 continue
-            shards = {shard: [a[rows] for a in self._probes[layer].inputs[source]] for shard, rows in tokens.items()}
+            inputs = self._probes[layer].inputs[source]
+            shards = {shard: [[array[rows] for array in inputs]] for shard, rows in tokens.items()}
             for runner in self._runtime.runners_on(layer, bucket, path):
-                if collect := runner.start(Step(layer, source, bucket), shards):
-                    worst = max([worst, *(answer.error(source, tokens[s], own.y) for s, own in collect().items())])
+                results = runner.start(Step(layer, source, bucket), shards)()
+                worst = max([worst, *(answer.error(source, tokens[s], own.y) for s, own in results.items())])
         return worst
 
     def time(self, bucket: int, path: Path) -> float:
@@ -125,8 +131,7 @@ class Warmup:
             arrays += np.argsort(keys)[:, : spec.routing.top_k].astype(np.int32), keys[:, : spec.routing.top_k].copy()
         for layer in itertools.islice(self._timed_layers, 3):
             started, xla = time.perf_counter(), self._runtime.runners_on(layer, bucket, path)[-1]
-            if collect := xla.start(Step(layer, source, bucket), shards):
-                collect()
+            xla.start(Step(layer, source, bucket), {shard: [arrays] for shard, arrays in shards.items()})()
             seconds.append(time.perf_counter() - started)
         return statistics.median(seconds)
 
@@ -135,7 +140,5 @@ class Warmup:
         sharding = self._sharding
         self._runtime.paths.update(paths)
         for layer, source, bucket in itertools.product(sharding.distinct_layers, SOURCES, paths):
-            nothing = [np.zeros((0, width), dtype) for width, dtype in sharding.row_layout(layer, source)]
-            xla = self._runtime.runners[layer][-1]
-            if collect := xla.start(Step(layer, source, bucket), dict.fromkeys(sharding.role.needs, nothing)):
-                collect()
+            for dtype in ROW_DTYPES if source == "topk" or sharding.plans[layer].spec.latent else [None]:
+                self._runtime.runners[layer][-1].start(Step(layer, source, bucket, dtype=dtype), {})()

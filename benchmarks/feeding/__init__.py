@@ -1,0 +1,1 @@
+"""What it costs a host to move rows. `python -m benchmarks.feeding`"""

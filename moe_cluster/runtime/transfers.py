@@ -1,0 +1,95 @@
+"""Moves a step's rows to this host's devices with one copy, and its answers back with none.
+
+JAX's public ways take three to twenty times as long as the private ones here, and all of it under the GIL.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax._src.array import ArrayImpl
+from jax._src.interpreters import pxla
+
+from moe_cluster.arrays import FP8, SCALE_BYTES
+from moe_cluster.errors import require_private_names
+from moe_cluster.runtime.programs import StepProgram
+from moe_cluster.runtime.sharding import Sharding
+from moe_cluster.transport.buffers import BufferPool
+from moe_cluster.transport.workers import Workers
+from moe_cluster.wire.steps import Shards
+
+_JAX = "a JAX that moe-cluster's `local` extra allows"
+_HELPED_BYTES = 512 << 10  # in a shard. Fewer are copied sooner than another thread wakes.
+_IDLE_BYTES = 256 << 20
+
+_abstract = lru_cache(maxsize=1024)(jax.core.ShapedArray)
+
+require_private_names(pxla, "batched_device_put", library=_JAX)
+require_private_names(
+    ArrayImpl, "_copy_single_device_array_to_host_async", "_single_device_array_to_np_array_did_copy", library=_JAX
+)
+
+
+class Transfers:
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding = sharding
+        self._is_lone = sharding.shape.devices == 1
+        self._places = [sharding.role.needs.index(shard) for shard in sharding.held]  # of each device's shard
+        self._buffers = BufferPool(_IDLE_BYTES)  # JAX holds a buffer until its device has read it.
+        self._helpers = Workers("moe-gather", len(sharding.role.needs))
+
+    def gather(self, program: StepProgram, dtype: np.dtype, shards: Shards) -> tuple[Any, Any, dict[int, int]]:
+        """Returns the program's x and table, and the count of real rows in each shard that has any.
+
+        Padding is whatever the buffer held before.
+        """
+        needs, rows = self._sharding.role.needs, program.rows
+        (width, _), *routing = program.layout
+        shape = len(needs), rows, width + SCALE_BYTES if dtype == FP8 else width
+        x = np.ndarray(shape, dtype, self._buffers.take(math.prod(shape) * dtype.itemsize))
+        counts, copies = {}, []
+        table: list[Any] = []
+        for place, shard in enumerate(needs):
+            x_pieces, *columns = [*zip(*shards.get(shard, ()), strict=True)] or [()] * len(program.layout)
+            count = sum(map(len, x_pieces))
+            if count:
+                counts[shard] = count
+                copies.append(partial(np.concatenate, x_pieces, out=x[place, :count]))
+            table.append(count.to_bytes(4, "little"))
+            for column, (words, _) in zip(columns, routing, strict=True):
+                table += *column, bytes(4 * words * (rows - count))
+        if max(counts.values(), default=0) * width * dtype.itemsize < _HELPED_BYTES:
+            for copy in copies:
+                copy()
+        else:
+            self._helpers.run_all(copies)
+        tables = np.frombuffer(b"".join(table), np.int32).reshape(len(needs), -1)
+        return self._put(x.view(np.uint8) if dtype == FP8 else x), self._put(tables), counts
+
+    def answered(self, shards: Iterable[int]) -> list[int]:
+        """Those that this host returns."""
+        return [shard for shard in shards if shard in self._sharding.answering]
+
+    def start_fetch(self, array: Any, shards: Sequence[int]) -> list[Any]:
+        """Each device copies its shard to the host as soon as it has computed it."""
+        pieces, answering = array._arrays, self._sharding.answering
+        wanted = [pieces[answering[shard]] for shard in shards]
+        for piece in wanted:
+            piece._copy_single_device_array_to_host_async()
+        return wanted
+
+    def _put(self, by_shard: np.ndarray) -> Any:
+        if self._is_lone:  # The program's own transfer is the quickest.
+            return by_shard[0]
+        sharding = self._sharding
+        whole = _abstract((by_shard.shape[1] * sharding.role.shards, *by_shard.shape[2:]), by_shard.dtype)
+        by_device = [by_shard[place] for place in self._places]
+        return pxla.batched_device_put(whole, sharding.tokens, by_device, sharding.devices)
+
+
+def fetched(piece: Any) -> np.ndarray:
+    """Waits for one of `start_fetch`'s pieces."""
+    return piece._single_device_array_to_np_array_did_copy()[0]

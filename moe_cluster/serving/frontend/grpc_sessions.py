@@ -1,0 +1,187 @@
+"""`Forward` and `ForwardStream`: from a gRPC message to the ingress, and from its answer to a reply."""
+
+import asyncio
+import hashlib
+import math
+import time
+from collections import deque
+from functools import partial
+from typing import Any
+
+import grpc
+
+from moe_cluster.errors import Error, InvalidArgumentError, UnavailableError
+from moe_cluster.serving.admission import Lease
+from moe_cluster.serving.ingress import Ingress
+from moe_cluster.serving.jobs import Job
+from moe_cluster.wire import moe_pb2 as pb
+from moe_cluster.wire.codec import error_reply
+from moe_cluster.wire.direct import Envelope, Reply
+from moe_cluster.wire.messages import Parsed, read_message, write_reply
+
+# Past either of these a stream is not read, so a client that reads no replies fills its own buffers and not ours.
+_STREAM_REQUESTS = 1024
+_STREAM_BYTES = 256 << 20
+_SLOWEST = 50e6  # bytes a second. gRPC does not show a reply's progress, so one that takes longer counts as stalled.
+
+
+def client_of(context: Any) -> int:
+    """A number for the caller's connection, which its direct connections share."""
+    return int.from_bytes(hashlib.blake2b(context.peer().encode(), digest_size=8).digest())
+
+
+class _RpcSession:
+    def __init__(self, ingress: Ingress, context: Any) -> None:
+        self.client = client_of(context)
+        self._ingress = ingress
+        self._admission = ingress.admission
+        self._context = context
+        self._sent_by = math.inf  # when the reply that gRPC is sending should have left
+
+    def stalled_seconds(self, now: float) -> float:
+        return now - self._sent_by
+
+    def evict(self) -> None:
+        """gRPC cannot take back a reply that it is sending."""
+
+    def _accept(self, parsed: Parsed, lease: Lease, timeout: float | None) -> Job:
+        request = parsed.message
+        self._admission.charge(lease, parsed.size)
+        envelope = Envelope(
+            request.layer, timeout or 0, request.impatient, request.weights_digest[:64], client=self.client
+        )
+        return self._ingress.accept(request.id, lease, envelope, parsed.inputs())
+
+    def _sending(self, reply: bytes) -> bytes:
+        self._sent_by = time.monotonic() + len(reply) / _SLOWEST
+        return reply
+
+    def _interrupt(self, job: Job) -> None:
+        """The call's own deadline has passed, or its client has gone."""
+        left = self._context.time_remaining()
+        if left is not None:
+            job.deadline = min(job.deadline, time.monotonic() + left)
+        self._ingress.cancel(job)
+
+
+class UnarySession(_RpcSession):
+    async def run(self) -> bytes:
+        context, answer = self._context, asyncio.get_running_loop().create_future()
+        try:
+            lease = self._admission.admit(self)
+            context.add_done_callback(lambda _: self._admission.release(lease))
+            lease.account.receiving = lease.account.receiving or asyncio.Semaphore(2)
+            async with lease.account.receiving:
+                parsed = read_message(pb.ForwardRequest, await context.read())
+            timeout = parsed.message.timeout_seconds or context.time_remaining()
+            job = self._accept(parsed, lease, timeout)
+        except Error as error:
+            self._ingress.refused(error)
+            raise
+        self._ingress.start(job, lambda got: None if answer.done() else answer.set_result(got), lease)
+        try:
+            outcome = await answer
+        except asyncio.CancelledError:
+            self._interrupt(job)
+            raise
+        if isinstance(outcome, Error):
+            raise outcome
+        return self._sending(write_reply(parsed.message.id, parsed.message.x.shape[:], outcome))
+
+
+class StreamSession(_RpcSession):
+    def __init__(self, ingress: Ingress, context: Any) -> None:
+        super().__init__(ingress, context)
+        self._jobs: dict[int, Job] = {}
+        self._replies: deque[tuple[int, bytes, Lease | None]] = deque()  # The first is being written.
+        self._loop = asyncio.get_running_loop()
+        self._held = 0  # bytes, of its leases
+        self._news, self._written = asyncio.Event(), asyncio.Event()
+
+    async def run(self) -> None:
+        self._admission.open_stream(self.client)
+        reader = asyncio.create_task(self._read())
+        reader.add_done_callback(lambda _: self._news.set())
+        try:
+            await self._context.send_initial_metadata(())
+            while not reader.done() or self._jobs or self._replies:
+                if self._replies:
+                    await self._write()
+                else:
+                    self._news.clear()
+                    await self._news.wait()
+            reader.result()
+        finally:
+            reader.cancel()
+            for job in list(self._jobs.values()):
+                self._interrupt(job)
+            while self._replies:
+                self._release(self._replies.pop()[2])
+            self._admission.close_stream(self.client)
+
+    def evict(self) -> None:
+        self._loop.call_soon_threadsafe(self._drop_replies)
+
+    def _drop_replies(self) -> None:
+        """Errors take the place of the replies that wait behind the one that is stuck."""
+        if not self._replies:
+            return
+        stuck, *waiting = self._replies
+        self._replies = deque([stuck])
+        for id, reply, lease in waiting:
+            if lease:
+                self._release(lease)
+                error = UnavailableError("the reply was dropped, since the client did not read those before it")
+                reply = error_reply(id, error).SerializeToString()
+            self._replies.append((id, reply, None))
+
+    async def _read(self) -> None:
+        while (data := await self._context.read()) is not grpc.aio.EOF:
+            parsed = read_message(pb.ForwardRequest, data)  # A message with no id to answer ends the stream.
+            if not parsed.message.cancel:
+                self._start(parsed)
+            elif job := self._jobs.get(parsed.message.id):
+                self._ingress.cancel(job)
+            del data, parsed
+            while len(self._jobs) + len(self._replies) >= _STREAM_REQUESTS or self._held >= _STREAM_BYTES:
+                self._written.clear()
+                await self._written.wait()
+
+    def _start(self, parsed: Parsed) -> None:
+        id, lease = parsed.message.id, None
+        try:
+            if id in self._jobs:
+                raise InvalidArgumentError(f"id: expected one that is not in flight on this stream, got {id}")
+            lease = self._admission.admit(self)
+            self._jobs[id] = job = self._accept(parsed, lease, parsed.message.timeout_seconds)
+        except Error as error:
+            if lease:
+                self._admission.release(lease)
+            self._ingress.refused(error)
+            self._replies.append((id, error_reply(id, error).SerializeToString(), None))
+            self._news.set()
+        else:
+            self._held += lease.bytes
+            self._ingress.start(job, partial(self._deliver, id, parsed.message.x.shape[:], lease), lease)
+
+    def _deliver(self, id: int, shape: list[int], lease: Lease, outcome: Reply | Error) -> None:
+        del self._jobs[id]
+        if isinstance(outcome, Reply):
+            self._replies.append((id, write_reply(id, shape, outcome), lease))
+        else:
+            self._release(lease)
+            self._replies.append((id, error_reply(id, outcome).SerializeToString(), None))
+        self._news.set()
+
+    async def _write(self) -> None:
+        try:
+            await self._context.write(self._sending(self._replies[0][1]))
+        finally:
+            self._sent_by = math.inf
+        self._release(self._replies.popleft()[2])
+        self._written.set()
+
+    def _release(self, lease: Lease | None) -> None:
+        if lease:
+            self._held -= lease.bytes
+            self._admission.release(lease)

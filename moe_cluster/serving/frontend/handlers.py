@@ -1,0 +1,112 @@
+"""The `MoeCluster` service: which handler answers each call, and who may make it."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+from typing import Any
+
+import grpc
+
+from moe_cluster.balancing.rebalancer import Rebalancer
+from moe_cluster.calls import Description, Limits
+from moe_cluster.errors import ConfigError, Error, UnavailableError
+from moe_cluster.monitoring.profiling import Profiler
+from moe_cluster.serving.frontend.access import Access
+from moe_cluster.serving.frontend.fleet import Fleet
+from moe_cluster.serving.frontend.grpc_sessions import StreamSession, UnarySession, client_of
+from moe_cluster.serving.frontend.strangers import Strangers
+from moe_cluster.serving.frontend.updating import Updater
+from moe_cluster.serving.ingress import STARTING, Ingress
+from moe_cluster.wire import moe_pb2 as pb
+from moe_cluster.wire.codec import parse
+
+SERVICE_NAME = pb.DESCRIPTOR.services_by_name["MoeCluster"].full_name
+
+
+class Handlers:
+    def __init__(self, fleet: Fleet, limits: Limits, about: pb.StatusReply, offer: Callable[[int], pb.Offer]) -> None:
+        """`about` holds what the status says from the start. `offer` admits a client to the direct transport."""
+        self.ingress = Ingress(limits, fleet.meters, fleet.relay)
+        self.rebalancer: Rebalancer | None = None
+        self.updater: Updater | None = None
+        self._fleet, self._about, self._offer = fleet, about, offer
+        self._profiler = Profiler(fleet.replicas, fleet.steps)
+
+    def handlers(self, access: Access, strangers: Strangers) -> grpc.GenericRpcHandler:
+        """All are declared as taking streams, which looks the same on the wire: so none is read before it is let in."""
+
+        def guarded(handle: Callable[[Any], Awaitable[Any]], admin: bool = False) -> Any:
+            async def call(_: object, context: Any) -> Any:
+                try:
+                    access.check(context, admin)
+                    strangers.recognise(context.peer())
+                    return await handle(context)
+                except Error as error:
+                    code, message = grpc.StatusCode[error.code], str(error)
+                    error.__traceback__ = None  # It would keep a request's rows in a cycle.
+                context.set_code(code)
+                context.set_details(message[:2000])  # A client drops a reply whose metadata are much longer.
+                return b""
+
+            return call
+
+        def unary(kind: Any, handle: Callable[[Any], Awaitable[Any]], admin: bool = False) -> Any:
+            async def call(context: Any) -> bytes:
+                return bytes((await handle(parse(kind, await context.read()))).SerializeToString())
+
+            return one_reply(guarded(call, admin))
+
+        one_reply, replies = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
+        methods = {
+            "Forward": one_reply(guarded(lambda context: UnarySession(self.ingress, context).run())),
+            "ForwardStream": replies(guarded(lambda context: StreamSession(self.ingress, context).run())),
+            "Describe": one_reply(guarded(self._describe)),
+            "Status": unary(pb.StatusRequest, lambda _: self.status()),
+            "Profile": unary(pb.ProfileRequest, self._profiler.profile, admin=True),
+            "Rebalance": unary(pb.RebalanceRequest, self._rebalance, admin=True),
+            "Update": replies(guarded(self._update, admin=True)),
+        }
+        return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
+
+    async def status(self) -> pb.StatusReply:
+        fleet, ingress = self._fleet, self.ingress
+        await fleet.collect()
+        fleet.note_slow("the front-end", fleet.meters.take_slow())
+        reply = pb.StatusReply(
+            replicas=[replica.status() for replica in fleet.replicas],
+            layers=fleet.load.status() if fleet.load else [],
+            traffic=fleet.meters.status(),
+            draining=ingress.admission.draining,
+            slowest=fleet.slow.recent(),
+        )
+        at_hosts = [pb.Traffic.FromString(report.traffic) for report in fleet.reports()]
+        reply.traffic.queued_bytes = ingress.admission.bytes + sum(host.queued_bytes for host in at_hosts)
+        reply.traffic.queued_tokens = fleet.relay.queued_tokens + sum(host.queued_tokens for host in at_hosts)
+        reply.MergeFrom(self._about)
+        if served := ingress.description:
+            reply.model = served.model
+            for layer in reply.layers:
+                layer.weights_digest = served.layer(layer.layer).weights_digest
+        return reply
+
+    def _served(self) -> Description:
+        if self.ingress.description is None:
+            raise UnavailableError(STARTING)
+        return self.ingress.description
+
+    async def _describe(self, context: Any) -> bytes:
+        request, reply = parse(pb.DescribeRequest, await context.read()), pb.DescribeReply(**asdict(self._served()))
+        if request.direct:
+            reply.offer.CopyFrom(self._offer(client_of(context)))
+        return reply.SerializeToString()
+
+    async def _rebalance(self, request: pb.RebalanceRequest) -> pb.RebalanceReply:
+        self._served()
+        if self.rebalancer is None:
+            raise ConfigError("this service is --deterministic, and moving experts would change its answers' last bits")
+        return await self.rebalancer.rebalance(request.dry_run)
+
+    async def _update(self, context: Any) -> None:
+        request = parse(pb.UpdateRequest, await context.read())
+        if self.updater is None:
+            raise UnavailableError(STARTING)
+        await self.updater.update(request, lambda progress: context.write(progress.SerializeToString()))

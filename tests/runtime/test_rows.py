@@ -1,0 +1,84 @@
+"""What a step does with its rows besides the layer: gathering, casts, and flags for bad values."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import moe_cluster
+from moe_cluster.arrays import FLOATS, FP8
+from moe_cluster.wire.rows import ROW_DTYPES, cast
+from moe_cluster.wire.steps import Step
+from tests import reference
+from tests.checkpoints import write_tiny
+
+X = np.random.default_rng(0).normal(size=(13, 64)).astype(np.float32)
+IDS, WEIGHTS = np.tile(np.int32([0, 5, -1]), (13, 1)), np.full((13, 3), 0.5, np.float32)
+
+
+@pytest.fixture(scope="module", params=["attn_dp=1", "attn_dp=2,model=2"])
+def experts(request, tmp_path_factory):
+    write_tiny("deepseek_v3", folder := tmp_path_factory.mktemp("model"))
+    return moe_cluster.load(folder, [1], mesh=request.param, dtype="bfloat16", max_batch_tokens=16)
+
+
+def changed(array, index, value):
+    array = array.copy()
+    array[index] = value
+    return array
+
+
+@pytest.mark.parametrize("dtype", ROW_DTYPES, ids=str)
+def test_a_step_casts_rows_as_numpy_does(experts, dtype):
+    x = cast(X[:7] * np.logspace(-2, 1, 7, dtype=np.float32)[:, None], dtype)
+    pieces = [[x[:3]], [x[3:4]], [x[4:]]]
+    own = experts.runtime.run(Step(1, "router", 16), {0: [[cast(x, FLOATS["bfloat16"])]]})[0].y
+    y = experts.runtime.run(Step(1, "router", 16, dtype=dtype), {0: pieces})[0].y
+    assert y.dtype == dtype
+    assert y.tobytes() == cast(own, dtype).tobytes()
+
+
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_fp8_hides_no_bad_value(experts, value):
+    x = cast(changed(X[:7], (4, 9), value), FP8)
+    assert experts.runtime.run(Step(1, "router", 16, dtype=FP8), {0: [[x]]})[0].bad_rows == [4]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"x": changed(X, (9, 3), np.nan)}, "x: expected finite values, got nan"),
+        ({"x": changed(X, (9, 3), 3.4e38)}, r"x: expected values that bfloat16 can hold, got 3\.\d+e\+38"),
+        ({"router_logits": changed(X[:, :8], (9, 3), -np.inf)}, "router_logits: expected finite values, got -inf"),
+        ({"topk_ids": changed(IDS, (9, 1), 8), "topk_weights": WEIGHTS}, "topk_ids: .* got 8"),
+        ({"topk_ids": changed(IDS, (9, 1), -2), "topk_weights": WEIGHTS}, "topk_ids: .* got -2"),
+        ({"topk_ids": IDS, "topk_weights": changed(WEIGHTS, (9, 1), np.nan)}, "topk_weights: .* got nan"),
+        ({"x": changed(X, (9, 3), np.inf), "topk_ids": IDS, "topk_weights": WEIGHTS}, "x: .* got inf"),
+    ],
+)
+def test_a_bad_value_is_named_with_its_token_and_leaves_nothing_behind(experts, changes, message):
+    before = experts.forward(1, X[:9])
+    with pytest.raises(moe_cluster.InvalidArgumentError, match=f"{message} for token 9$"):
+        experts.forward(1, **{"x": X} | changes)
+    np.testing.assert_array_equal(experts.forward(1, X[:9]), before)
+
+
+def test_what_an_id_of_minus_one_skips_may_hold_anything(experts):
+    forward = functools.partial(experts.forward, 1, topk_ids=changed(IDS, 4, -1))
+    y = forward(changed(X, 4, np.nan), topk_weights=changed(changed(WEIGHTS, 4, np.inf), (7, 2), np.nan))
+    assert not y[4].any()
+    np.testing.assert_array_equal(y, forward(X, topk_weights=WEIGHTS))
+
+
+def test_steps_in_flight_keep_their_own_rows(tmp_path):
+    """They are large enough for reused buffers and for the helpers."""
+    write_tiny("olmoe", tmp_path)
+    experts = moe_cluster.load(tmp_path, [0], mesh="attn_dp=2", max_batch_tokens=8192)
+    xs = np.random.default_rng(0).normal(size=(6, 2, 4096, 64)).astype(np.float32)
+    step = Step(0, "router", 8192)
+    collects = [
+        experts.runtime.start(step, {shard: [[x[shard, :99]], [x[shard, 99:]]] for shard in (0, 1)}) for x in xs
+    ]
+    for x, collect in zip(xs, collects, strict=True):
+        y = np.stack([result.y for result in collect().values()])
+        assert reference.row_error(y.reshape(-1, 64), experts.forward(0, x.reshape(-1, 64))) < 1e-6
