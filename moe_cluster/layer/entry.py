@@ -2,9 +2,10 @@
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
-from moe_cluster.layer.devices import index_along, sum_over
+from moe_cluster.layer.devices import index_along
 from moe_cluster.layer.plan import Plan
 
 
@@ -14,6 +15,7 @@ def from_first_copy(arrays: list[Array], plan: Plan) -> list[Array]:
 
     def on_device(own: list[Array]) -> list[Array]:
         is_first = index_along(axes, plan) == 0
-        return [sum_over(jnp.where(is_first, array, 0), axes, plan).astype(array.dtype) for array in own]
+        # A sum of one value and zeros is exact in any order. An ordered sum would round integers to float32.
+        return [lax.psum(jnp.where(is_first, array, 0), plan.split(axes)) for array in own]
 
     return jax.shard_map(on_device, mesh=plan.mesh, in_specs=(by_token,), out_specs=by_token, check_vma=False)(arrays)

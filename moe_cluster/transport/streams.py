@@ -8,12 +8,14 @@ import socket
 import ssl
 import struct
 import threading
+import time
 from collections.abc import Sequence
 from typing import Any
 
-READ_SECONDS = 2.0
+READ_SECONDS = 0.25  # A frame's progress shows only when a read returns, and one that shows none counts as stalled.
 WRITE_SECONDS = 0.02
 
+_TLS_READ = 4 << 20
 _TLS_SLICE = 256 << 10  # bytes that are encrypted at a time, while the reader waits
 _DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 
@@ -46,14 +48,15 @@ class TlsStream:
 
     def read(self, into: memoryview, wait: bool, whole: bool) -> int:
         filled = 0
-        wanted = len(into) if whole else 1
+        wanted = min(len(into), _TLS_READ) if whole else 1
+        until = time.monotonic() + READ_SECONDS
         read: Any = self._socket.read
         while filled < wanted:
             try:
                 with self._lock:
                     count = read(len(into) - filled, into[filled:])
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-                if wait and self._poll(select.POLLIN, READ_SECONDS):
+                if wait and self._poll(select.POLLIN, until - time.monotonic()):
                     continue
                 return _moved(filled)
             if not count:
@@ -81,7 +84,7 @@ class TlsStream:
     def _poll(self, event: int, seconds: float) -> bool:
         poller = select.poll()
         poller.register(self._socket, event)
-        return bool(poller.poll(1e3 * seconds))
+        return seconds > 0 and bool(poller.poll(1e3 * seconds))
 
 
 def _moved(count: int) -> int:

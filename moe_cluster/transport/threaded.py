@@ -23,6 +23,7 @@ from moe_cluster.transport.streams import WRITE_SECONDS, PlainStream, TlsStream
 from moe_cluster.transport.workers import Workers
 
 _MOST_WAITING = 512  # threads that may wait for their peers. With more at work, a connection is parked at once.
+_IDLE_READS = 8  # in a row that bring nothing, after which a connection is parked
 _MOST_UNSENT = 4096  # frames. Past this, a peer that reads none is not read either.
 _PAUSE_SECONDS = 0.05  # until such a peer is looked at again
 _MOST_RUNS = 512  # in one system call
@@ -103,25 +104,36 @@ class ThreadedConnection(Connection):
         return self._buffers.take(size).data
 
     def _read(self) -> None:
-        scratch = memoryview(bytearray(SMALL))
+        then = self._end
         try:
-            while not self.closed:
-                if len(self._unsent) > _MOST_UNSENT:
-                    self._loop.call_soon_threadsafe(self._loop.call_later, _PAUSE_SECONDS, _workers.submit, self._read)
-                    return
-                wait = _workers.busy <= _MOST_WAITING
+            with suppress(OSError):
+                then = self._read_while_in_use()
+        finally:
+            then()
+
+    def _pause(self) -> None:
+        self._loop.call_soon_threadsafe(self._loop.call_later, _PAUSE_SECONDS, _workers.submit, self._read)
+
+    def _read_while_in_use(self) -> Callable[[], None]:
+        """Returns what to do next."""
+        scratch = memoryview(bytearray(SMALL))
+        idle_reads = 0
+        while not self.closed:
+            wait = _workers.busy <= _MOST_WAITING
+            if idle_reads >= (_IDLE_READS if wait else 1):
+                return self.start
+            if len(self._unsent) > _MOST_UNSENT:
+                return self._pause
+            try:
                 count = self._stream.read(self.missing or scratch, wait, whole=self.missing is not None)
-                if not count:
-                    break
-                self.advance(scratch, count)
-        except BlockingIOError:
-            return self.start()
-        except OSError:
-            pass
-        except Exception:
-            self._end()
-            raise
-        self._end()
+            except BlockingIOError:
+                idle_reads += 1
+                continue
+            if not count:
+                break
+            idle_reads = 0
+            self.advance(scratch, count)
+        return self._end
 
     def _end(self) -> None:
         self.close()

@@ -28,8 +28,17 @@ class Workers:
             grows = self._threads < min(self.busy, self._most)
             self._threads += grows
         self._tasks.put(task)
-        if grows:
+        if not grows:
+            return
+        try:
             threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        except RuntimeError:
+            with self._lock:
+                self._threads -= 1
+                if not self._threads:
+                    raise
+                self._most = self._threads
+            log.warning("this process is out of threads, so %s goes on with %d", self._name, self._most)
 
     def run_all(self, tasks: Sequence[Callable[[], object]]) -> None:
         """Runs them side by side, and waits for all."""

@@ -2,15 +2,20 @@
 
 import functools
 
+import jax
 import numpy as np
 import pytest
 
 import moe_cluster
 from moe_cluster.arrays import FLOATS, FP8
+from moe_cluster.layer import Choices, make_mesh, make_plan
+from moe_cluster.layer.entry import from_first_copy
+from moe_cluster.spec import MeshShape
 from moe_cluster.wire.rows import ROW_DTYPES, cast
 from moe_cluster.wire.steps import Step
 from tests import reference
 from tests.checkpoints import write_tiny
+from tests.layers import layer_spec
 
 X = np.random.default_rng(0).normal(size=(13, 64)).astype(np.float32)
 IDS, WEIGHTS = np.tile(np.int32([0, 5, -1]), (13, 1)), np.full((13, 3), 0.5, np.float32)
@@ -82,3 +87,10 @@ def test_steps_in_flight_keep_their_own_rows(tmp_path):
     for x, collect in zip(xs, collects, strict=True):
         y = np.stack([result.y for result in collect().values()])
         assert reference.row_error(y.reshape(-1, 64), experts.forward(0, x.reshape(-1, 64))) < 1e-6
+
+
+def test_a_shard_is_handed_on_bit_for_bit_in_a_deterministic_plan():
+    mesh = make_mesh(MeshShape(model=2), jax.devices()[:2])
+    plan = make_plan(layer_spec(), mesh, Choices(kernel="xla", deterministic=True))
+    bits = X.view(np.int32)
+    np.testing.assert_array_equal(from_first_copy([bits], plan)[0], bits)

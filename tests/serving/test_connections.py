@@ -20,12 +20,13 @@ from moe_cluster.calls import Inputs
 from moe_cluster.client.link import read_outcome
 from moe_cluster.serving.frontend import server
 from moe_cluster.serving.frontend.access import Access
-from moe_cluster.transport import listening, streams, threaded
+from moe_cluster.transport import listening, threaded
 from moe_cluster.transport.blocking import BlockingConnection
 from moe_cluster.transport.buffers import BufferPool
 from moe_cluster.transport.capacity import raise_file_limit
 from moe_cluster.transport.frames import PREFIX
 from moe_cluster.transport.handshake import Ticket
+from moe_cluster.transport.workers import Workers
 from moe_cluster.wire import direct
 from tests.service import wait_until
 from tests.serving import hosts
@@ -59,7 +60,7 @@ def connect():
 
 @pytest.mark.parametrize("cut", [5, 500])
 def test_a_pause_inside_a_small_frame_is_waited_out(make_front, access, connect, monkeypatch, cut):
-    monkeypatch.setattr(streams, "READ_SECONDS", 0.2)  # so that the connection is parked in the middle of the frame
+    monkeypatch.setattr(threaded, "_IDLE_READS", 1)  # so that the connection is parked in the middle of the frame
     connection, payload = connect(make_front(access=access)), request(rows(15))
     data = PREFIX.pack(len(payload), direct.REQUEST, 1) + payload
     connection.socket.sendall(data[:cut])
@@ -67,6 +68,32 @@ def test_a_pause_inside_a_small_frame_is_waited_out(make_front, access, connect,
     connection.socket.sendall(data[cut:])
     type, _, reply = receive(connection)
     np.testing.assert_array_equal(read_outcome(type, reply).y, rows(15) + 1)
+
+
+def test_a_large_frame_that_arrives_steadily_never_counts_as_stalled(make_front, access, connect):
+    front = make_front(access=access, limits=moe_cluster.Limits())
+    connection = connect(front)
+    (theirs,) = front.replica.servers[0]._public.connections
+    connection.socket.sendall(PREFIX.pack(64 << 20, direct.REQUEST, 1))
+    for _ in range(30):
+        connection.socket.sendall(bytes(100_000))
+        time.sleep(0.05)
+    assert theirs.stalled_seconds(time.monotonic()) == 0
+
+
+def test_workers_go_on_with_the_threads_that_they_have(monkeypatch, caplog):
+    workers, first, second = Workers("test", 4), threading.Event(), threading.Event()
+    workers.submit(first.wait)
+
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        workers.submit(second.set)
+    first.set()
+    assert second.wait(20)
+    assert "out of threads" in caplog.text
 
 
 def test_replies_that_are_read_late_are_right_and_keep_no_step_alive(make_front, access, connect, monkeypatch):
@@ -92,7 +119,7 @@ def test_replies_that_are_read_late_are_right_and_keep_no_step_alive(make_front,
 
 def test_idle_connections_hold_no_thread_and_little_memory(make_front, connect, monkeypatch):
     raise_file_limit()
-    monkeypatch.setattr(streams, "READ_SECONDS", 0.1)
+    monkeypatch.setattr(threaded, "_IDLE_READS", 1)
     monkeypatch.setattr(threaded, "_MOST_WAITING", 8)
     front, threads = make_front(), threading.active_count()
     tracemalloc.start()

@@ -43,11 +43,12 @@ class Strangers:
         process = psutil.Process()
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
-            files = process.num_fds()
-            if files > _FULL * min(self._limits.values()) or len(self._known) > 2 * files:
-                began = time.monotonic()
-                await asyncio.to_thread(self._look, process, began)
-                await asyncio.sleep(20 * (time.monotonic() - began))  # With many connections a look takes a while.
+            began = time.monotonic()
+            with suppress(OSError, psutil.Error):  # A look needs files of its own, and the next one may get them.
+                files = process.num_fds()
+                if files > _FULL * min(self._limits.values()) or len(self._known) > 2 * files:
+                    await asyncio.to_thread(self._look, process, began)
+            await asyncio.sleep(min(5, 20 * (time.monotonic() - began)))  # With many connections it takes a while.
 
     def _look(self, process: psutil.Process, began: float) -> None:
         present = {one: None for one in process.net_connections("tcp") if one.raddr and one.laddr.port in self._limits}

@@ -117,14 +117,17 @@ class Engine:
         return batch.header.number, time.monotonic() - max(batch.started, self._finished_at)
 
     def _run(self) -> None:
-        while not self._closed:
-            with self.lock:
-                self._wakes_at = self._schedule()
-                batch = self._claim()
-            if batch:
-                self._launch(batch)
-            else:
-                self._sleep()
+        try:
+            while not self._closed:
+                with self.lock:
+                    self._wakes_at = self._schedule()
+                    batch = self._claim()
+                if batch:
+                    self._launch(batch)
+                else:
+                    self._sleep()
+        except Exception as error:
+            self._fail(error)
 
     def _schedule(self) -> float:
         """Takes the rows for every step that is due. Returns when to look again, if nothing changes until then."""

@@ -106,7 +106,7 @@ class Follower(Sequencer):
             self._subtract(self._told, header)
             return self._pass_down(header)
         backlog = self._backlog()
-        # While a step runs, the parent needs only what could change the next one's bucket, or start it early.
+        # While a step runs, the parent needs only what could change the next one's kind or bucket, or start it.
         is_known = self._outline(backlog) == self._outline(self._told) if in_flight else backlog == self._told
         if is_known or self._parent is None:
             return math.inf
@@ -120,9 +120,12 @@ class Follower(Sequencer):
     def finished(self, now: float) -> None:
         pass
 
-    def _outline(self, backlog: Backlog) -> dict[Kind, tuple[int, bool]]:
+    def _outline(self, backlog: Backlog) -> dict[Kind, tuple[int, bool, int]]:
         full = self._full_rows
-        return {kind: ((min(rows, full) - 1).bit_length(), rows >= full) for kind, (rows, *_) in backlog.items()}
+        return {
+            kind: ((min(rows, full) - 1).bit_length(), rows >= full, turn)
+            for kind, (rows, _, turn, _) in backlog.items()
+        }
 
 
 class Leader(Sequencer):
