@@ -43,7 +43,9 @@ class Attempts:
         self.failures += 1
         pauses = self.failures - self._addresses  # Each address is first tried at once.
         pause = random.uniform(0.5, 1) * min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(pauses, 10)) * (pauses > 0)
-        if not self.retries or time.monotonic() + pause + _FIRST_PAUSE >= self.deadline:
+        # A try that the deadline cuts short would hide the cause behind `DeadlineExceededError`.
+        time_to_try = _FIRST_PAUSE + min(pause, 0.25)
+        if not self.retries or time.monotonic() + pause + time_to_try >= self.deadline:
             raise error
         if pauses == _WARN_AT:
             log.warning("%s; trying until the call's %g s are up", error, self._timeout)

@@ -62,7 +62,7 @@ def test_a_lost_step_is_rerun_on_another_replica(make_front, call):
     front = make_front(2)
     dies(front.replica)
     np.testing.assert_array_equal(call(front.address, retries=False)(1, rows(300)), rows(300) + 1)
-    assert front.traffic()["rerun_steps"] == 1
+    assert front.traffic()["rerun_steps"] in (1, 2)  # A client may hear of the loss before the front-end does.
     assert front.replica.steps
 
 
@@ -78,7 +78,11 @@ def test_with_one_replica_a_request_waits_for_the_restart_within_its_deadline(fr
 
 
 def test_a_request_that_keeps_killing_gangs_is_failed_and_its_neighbours_are_not(front):
-    front.replica.failure = lambda step, x: RuntimeError("host 0 died") if (x == 13).any() else None
+    def failure(step, x):
+        time.sleep(0.3)  # for the front-end to hear that the step has begun
+        return RuntimeError("host 0 died") if (x == 13).any() else None
+
+    front.replica.failure = failure
     front.replica.restarts_itself = True
     hold(front)
     futures = [front.client.submit(3, x) for x in (rows(1), np.full((2, 16), 13, np.float32), rows(4))]
@@ -197,8 +201,9 @@ def test_an_innocent_request_of_several_steps_is_not_blamed(make_front):
     front.replica.restarts_itself = True
 
     def failure(step, x):
-        time.sleep(0.02)
-        return RuntimeError("poison") if (x == 777).any() else None
+        poisoned = (x == 777).any()
+        time.sleep(0.3 if poisoned else 0.02)
+        return RuntimeError("poison") if poisoned else None
 
     front.replica.failure = failure
     front.replica.open.clear()
