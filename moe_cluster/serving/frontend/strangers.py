@@ -46,11 +46,12 @@ class Strangers:
             began = time.monotonic()
             with suppress(OSError, psutil.Error):  # A look needs files of its own, and the next one may get them.
                 files = process.num_fds()
-                if files > _FULL * min(self._limits.values()) or len(self._known) > 2 * files:
-                    await asyncio.to_thread(self._look, process, began)
-            await asyncio.sleep(min(5, 20 * (time.monotonic() - began)))  # With many connections it takes a while.
+                may_be_full = files > _FULL * min(self._limits.values()) or len(self._known) > 2 * files
+                if may_be_full and not await asyncio.to_thread(self._look, process, began):
+                    await asyncio.sleep(min(1, 20 * (time.monotonic() - began)))  # With many files a look is slow.
 
-    def _look(self, process: psutil.Process, began: float) -> None:
+    def _look(self, process: psutil.Process, began: float) -> bool:
+        """Returns whether a port is crowded by strangers."""
         present = {one: None for one in process.net_connections("tcp") if one.raddr and one.laddr.port in self._limits}
         earlier = {one: None for one in self._seen if one in present}  # A new one may be about to make its call.
         self._seen = earlier | present
@@ -63,11 +64,15 @@ class Strangers:
                 known.add(peer)
             else:
                 del self._known[name]
+        is_crowded = False
         for port, most in self._limits.items():
-            excess = sum(one.laddr.port == port for one in present) - int(_FULL * most)
-            strangers = [one for one in earlier if one.laddr.port == port and _address(*one.raddr) not in known]
-            if excess > 0 and strangers:
-                self._close(strangers[:excess], port)
+            here = [one for one in self._seen if one.laddr.port == port]
+            excess = len(here) - int(_FULL * most)
+            strangers = [one for one in here if _address(*one.raddr) not in known][: max(0, excess)]
+            is_crowded |= bool(strangers)
+            if old := [one for one in strangers if one in earlier]:
+                self._close(old, port)
+        return is_crowded
 
     def _close(self, connections: list[Any], port: int) -> None:
         for one in connections:
