@@ -38,17 +38,17 @@ class HostCosts(NamedTuple):
 # As `python -m benchmarks.feeding --record` prints it.
 MEASURED = HostCosts(
     plain=RowCosts(
-        serial=Cost(step=0.000394, request=0.00013, gigabyte=0.0497),
-        total=Cost(step=0.00044, request=0.000224, gigabyte=0.445),
+        serial=Cost(step=0.000411, request=0.000155, gigabyte=0.0184),
+        total=Cost(step=0.000448, request=0.000245, gigabyte=0.484),
     ),
     fp8=RowCosts(
-        serial=Cost(step=0.000464, request=0.000142, gigabyte=0.0309),
-        total=Cost(step=0.000566, request=0.000205, gigabyte=0.458),
+        serial=Cost(step=0.00055, request=0.000142, gigabyte=0.101),
+        total=Cost(step=0.000654, request=0.000218, gigabyte=0.524),
     ),
     tls=RowCosts(
-        serial=Cost(step=0.000376, request=0.000182, gigabyte=0.169),
-        total=Cost(step=0.000385, request=0.00041, gigabyte=1.74),
+        serial=Cost(step=0.000426, request=0.0002, gigabyte=0.138),
+        total=Cost(step=0.000388, request=0.000443, gigabyte=1.87),
     ),
-    front_end=Cost(step=0, request=0.000445, gigabyte=1.02),
-    sequencer={1: 0.0, 2: 0.000126, 4: 0.000245, 8: 0.000377, 16: 0.000631, 32: 0.00113, 64: 0.00166},
+    front_end=Cost(step=0, request=0.000476, gigabyte=1.02),
+    sequencer={1: 0.0, 2: 0.00013, 4: 0.00024, 8: 0.0004, 16: 0.000647, 32: 0.000998, 64: 0.00174},
 )
