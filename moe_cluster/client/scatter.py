@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from moe_cluster.calls import Inputs
-from moe_cluster.client.cutting import Part
+from moe_cluster.client.cutting import H, Part, Rotation, spread
 from moe_cluster.client.link import Link, Lost, Outcome
 from moe_cluster.errors import Error
 from moe_cluster.wire.direct import ALONE_AFTER, Envelope, Reply, joined
@@ -35,6 +35,9 @@ class Scatter(ABC):
 
     @abstractmethod
     def deliver(self, outcome: Reply | Error) -> None: ...
+
+    def spread_over(self, gangs: Sequence[Rotation[H]]) -> list[tuple[H, Part]]:
+        return spread(self.inputs, gangs[:1] if self.one_gang else gangs)
 
     def send(self, loss: Lost | None = None) -> None:
         self.cancel()

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from moe_cluster.calls import Description, Inputs, LayerInfo
 from moe_cluster.client.attempts import Attempts
-from moe_cluster.client.cutting import Part, Rotation, parts_for, queued_bytes, spread
+from moe_cluster.client.cutting import Part, Rotation, parts_for, queued_bytes
 from moe_cluster.client.grpc_link import GrpcChannel
 from moe_cluster.client.link import Link, Lost, Outcome
 from moe_cluster.client.peers import Peer, Peers
@@ -220,7 +220,7 @@ class _Request(Scatter):
         gangs = [] if self.envelope.losses else self._upstream.gangs(self._turn)
         self._at_hosts = bool(gangs)
         if gangs:
-            return [(peer.link, part) for peer, part in spread(self.inputs, gangs[:1] if self.one_gang else gangs)]
+            return [(peer.link, part) for peer, part in self.spread_over(gangs)]
         front = self._upstream.front()
         self._by_grpc = front is None
         return [(front.link if front else self._upstream.channel.link(), Part(self.inputs))]

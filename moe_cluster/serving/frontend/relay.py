@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from moe_cluster.client.cutting import Part, spread
+from moe_cluster.client.cutting import Part
 from moe_cluster.client.link import Link, Lost
 from moe_cluster.client.scatter import Scatter
 from moe_cluster.client.turns import Turns, successors
@@ -112,7 +112,7 @@ class _Relayed(Scatter):
         if self.envelope.losses >= ALONE_AFTER:
             parts = [(gangs[0].takers.hosts[0], Part(self.inputs))]
         else:
-            parts = spread(self.inputs, [gang.takers for gang in gangs[: 1 if self.one_gang else None]])
+            parts = self.spread_over([gang.takers for gang in gangs])
         self._sent_at = time.monotonic()
         # Rows cannot be taken back from a connection, so there they would outlive their deadlines and their room.
         if any(host.rows.connection.stalled_seconds(self._sent_at) > _BLOCKED_SECONDS for host, _ in parts):
