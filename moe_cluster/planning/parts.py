@@ -1,6 +1,6 @@
 """Among how many hosts a request is cut. The clients, the relay and the planner go by this one rule."""
 
-_PART_BYTES = 1 << 20  # Each part costs its host as much time as a tenth of this takes to arrive.
+_PART_BYTES = 1 << 20  # Each part costs its host a whole request's time under the GIL, so parts are few.
 
 
 def count_parts(tokens: int, size: int, room: int, gang_hosts: int, all_hosts: int) -> int:

@@ -1,6 +1,6 @@
 """Moves a step's rows to this host's devices with one copy, and its answers back with none.
 
-JAX's public ways take three to twenty times as long as the private ones here, and all of it under the GIL.
+JAX's public ways take up to fifteen times as long as the private ones here, and all of it under the GIL.
 """
 
 import math

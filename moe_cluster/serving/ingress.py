@@ -123,7 +123,7 @@ class Ingress:
             await asyncio.sleep(1e-3 + 2e-5 * len(self._jobs))  # So the sweeps take a few percent of the time.
 
     def _check(self, info: LayerInfo, inputs: Inputs, lease: Lease) -> Call:
-        """An engine sends the same shapes again and again, and looking them up takes a third as long."""
+        """An engine sends the same shapes again and again, and looking them up is quicker than checking."""
         form = info.layer, *[None if array is None else (array.shape, array.dtype) for array in inputs]
         if form in self._plain_forms:
             return Call.of(info.layer, inputs)
