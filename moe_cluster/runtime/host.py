@@ -16,12 +16,13 @@ from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.paths import rank_paths, unchecked_path
 from moe_cluster.runtime.programs import Programs
 from moe_cluster.runtime.resident import ResidentWeights
-from moe_cluster.runtime.runners import Runner, WholeStepRunner, XlaRunner, whole_step
+from moe_cluster.runtime.runners import Runner, WholeStepRunner, XlaRunner, has_whole_step, whole_step
 from moe_cluster.runtime.sharding import Sharding
 from moe_cluster.runtime.swaps import Swaps
 from moe_cluster.runtime.transfers import Transfers
 from moe_cluster.runtime.warmup.fallback import settle_kernel
 from moe_cluster.weights import LayerReader
+from moe_cluster.wire.rows import ROW_DTYPES
 from moe_cluster.wire.steps import Collect, ShardResult, Shards, Step
 
 
@@ -101,15 +102,19 @@ class Runtime:
     def run(self, step: Step, shards: Shards) -> dict[int, ShardResult]:
         return self.start(step, shards)()
 
+    def compiled_dtypes(self, layer: int) -> Sequence[np.dtype | None]:
+        """Of the rows for which a service compiles programs. A whole step casts its own."""
+        return [None] if has_whole_step(self.sharding.plans[layer]) else ROW_DTYPES
+
     def runners_on(self, layer: int, bucket: int, path: Path) -> list[Runner]:
         """The layer's runners as they would be if `path` served `bucket`."""
         weights = self.weights.layers[layer].weights
         return [*self.runners[layer][:-1], XlaRunner(weights, self._transfers, self.programs, {bucket: path})]
 
     def _make_runners(self, layer: int) -> None:
-        weights = self.weights.layers[layer].weights
+        weights, plan = self.weights.layers[layer].weights, self.sharding.plans[layer]
         runners: list[Runner] = [XlaRunner(weights, self._transfers, self.programs, self.paths)]
-        if native := whole_step(weights, self.sharding.plans[layer]):
+        if native := whole_step(weights, plan):
             runners.insert(0, WholeStepRunner(native))
             self.whole_steps[layer] = native
         self.runners[layer] = runners

@@ -1,12 +1,12 @@
 """The compiled programs: one for each kind of layer, bucket, routing source and path, and casts to put round them.
 
-A step's program takes the weights, x, and a table. It returns y and a report. Each transfer costs the host more than
-its bytes do, so everything but the rows shares those two arrays, of int32. For each token shard:
+A step's program takes the weights and the packed x, and returns the packed y. For each token shard, their tables hold:
 
-    table:   the count of real rows, then the bits of each routing array
-    report:  the count of bad rows, each slot's pairs, the sampled slots, then a flag for each row
+    with x:  the count of real rows, then the bits of each routing array
+    with y:  the count of bad rows, each slot's pairs, the sampled slots, then a flag for each row
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -16,12 +16,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from moe_cluster.arrays import FP8, SCALE_BYTES
-from moe_cluster.calls import RowLayout
-from moe_cluster.layer import LayerWeights, TopK, abstract_weights, fp8
+from moe_cluster.layer import LayerWeights, TopK, abstract_weights
 from moe_cluster.layer.entry import from_first_copy
 from moe_cluster.layer.forward import step
 from moe_cluster.planning.cost import Path
+from moe_cluster.runtime.packing import Packing
 from moe_cluster.runtime.sharding import Sharding
 from moe_cluster.spec import Source
 from moe_cluster.wire.rows import screen
@@ -33,21 +32,19 @@ _SAMPLED_TOKENS = 64  # A step returns the routes of this many tokens, which sho
 
 
 class StepProgram(NamedTuple):
-    run: jax.stages.Compiled
-    layout: RowLayout
-    rows: int  # in a token shard
+    run: Callable[[LayerWeights[jax.Array], Any], jax.Array]
+    x: Packing
+    y: Packing
+    columns: tuple[int, ...]  # the word of x's table at which each routing array begins
     slots: int
 
-    def read_result(self, y: np.ndarray, report: np.ndarray) -> ShardResult:
-        bad_rows = np.flatnonzero(report[-self.rows :]).tolist() if report[0] else ()
-        return ShardResult(y, report[1 : 1 + self.slots], report[1 + self.slots : -self.rows], bad_rows)
-
-
-class Casts(NamedTuple):
-    """From the dtype that rows travel in to the layer's, and back. FP8 rows are bytes here."""
-
-    inward: jax.stages.Compiled
-    outward: jax.stages.Compiled
+    def read_result(self, packed: np.ndarray, count: int) -> ShardResult:
+        """Of a shard that had `count` real rows."""
+        y = self.y
+        table = np.frombuffer(packed, np.int32, y.words).copy()  # A view would keep the rows alive.
+        bad_rows = np.flatnonzero(table[-y.rows :]).tolist() if table[0] else ()
+        rows = packed[y.table_rows : y.table_rows + count].view(y.dtype)
+        return ShardResult(rows, table[1 : 1 + self.slots], table[1 + self.slots : -y.rows], bad_rows)
 
 
 class Programs:
@@ -55,24 +52,17 @@ class Programs:
 
     def __init__(self, sharding: Sharding) -> None:
         self._sharding = sharding
-        self._steps: dict[tuple[int, int, Source, Path], StepProgram] = {}
-        self._casts: dict[tuple[tuple[int, int, np.dtype], np.dtype], Casts] = {}
+        self._steps: dict[tuple[int, int, Source, Path, np.dtype | None], StepProgram] = {}
+        self._cast = functools.cache(self._compile_cast)
 
-    def get(self, layer: int, bucket: int, source: Source, path: Path) -> StepProgram:
-        key = self._sharding.leader[layer], bucket, source, path
-        if key not in self._steps:
-            self._steps[key] = self._compile_step(*key)
-        return self._steps[key]
-
-    def form(self, layer: int, bucket: int, source: Source) -> tuple[int, int, np.dtype]:
-        """The rows, width and dtype of a step's x."""
-        return bucket, *self._sharding.row_layout(layer, source)[0]
-
-    def casts(self, form: tuple[int, int, np.dtype], dtype: np.dtype) -> Casts | None:
-        """They are programs of their own, or every step's would be compiled once for each dtype."""
-        if dtype != form[2] and (form, dtype) not in self._casts:
-            self._casts[form, dtype] = self._compile_casts(*form, dtype)
-        return self._casts.get((form, dtype))
+    def get(self, layer: int, bucket: int, source: Source, path: Path, dtype: np.dtype | None = None) -> StepProgram:
+        """`dtype` is that of x and y. None is the layer's own."""
+        key = self._sharding.leader[layer], bucket, source, path, dtype
+        program = self._steps.get(key)
+        if program is None:
+            program = self._compile_step(*key[:-1]) if dtype is None else self._in_dtype(self.get(*key[:-1]), dtype)
+            self._steps[key] = program
+        return program
 
     def clear(self) -> None:
         self._steps.clear()
@@ -80,50 +70,57 @@ class Programs:
     def _compile_step(self, layer: int, bucket: int, source: Source, path: Path) -> StepProgram:
         sharding, shards = self._sharding, self._sharding.role.shards
         plan = replace(sharding.plans[layer], backend=path.backend, exchange=path.exchange)
-        layout, rows = sharding.row_layout(layer, source), bucket // shards
+        (hidden, dtype), *routing_layout = sharding.row_layout(layer, source)
+        rows = bucket // shards
+        *columns, words = np.cumsum([1, *(rows * width for width, _ in routing_layout)]).tolist()
+        sampled_rows = min(rows, -(-_SAMPLED_TOKENS // shards))
+        x_packing = Packing(words, rows, hidden, dtype)
+        y_packing = Packing(1 + plan.num_slots + sampled_rows * plan.spec.routing.top_k + rows, rows, hidden, dtype)
 
-        def read_table(x: jax.Array, table: jax.Array) -> tuple[jax.Array, list[jax.Array], jax.Array]:
-            arrays, start = [x], 1
-            for width, dtype in layout[1:]:
+        def unpack(packed: jax.Array) -> tuple[jax.Array, list[jax.Array], jax.Array]:
+            table, *arrays = x_packing.unpack(packed)
+            for start, (width, dtype) in zip(columns, routing_layout, strict=True):
                 arrays.append(lax.bitcast_convert_type(table[start : start + rows * width], dtype).reshape(rows, width))
-                start += rows * width
             arrays, bad = screen(jnp, arrays, source, plan.spec.router_outputs)
             return table[:1], arrays, bad & (jnp.arange(rows) < table[0])
 
-        def write_report(pairs: jax.Array, sampled_slots: jax.Array, bad: jax.Array) -> jax.Array:
-            return jnp.concatenate([bad.sum()[None], pairs[0], sampled_slots[0], bad], dtype=jnp.int32)
+        def pack(y: jax.Array, pairs: jax.Array, sampled_slots: jax.Array, bad: jax.Array) -> jax.Array:
+            table = jnp.concatenate([bad.sum()[None], pairs[0], sampled_slots[0], bad], dtype=jnp.int32)
+            assert len(table) == y_packing.words
+            return y_packing.pack(table, y)
 
-        def moe_step(weights: LayerWeights[jax.Array], x: jax.Array, table: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def moe_step(weights: LayerWeights[jax.Array], packed: jax.Array) -> jax.Array:
             if sharding.shards_span_hosts:
-                x, table = from_first_copy([x, table], plan)
-            counts, (x, *given), bad = self._by_shard(read_table)(x, table)
+                packed = from_first_copy(packed, plan)
+            counts, (x, *given), bad = self._by_shard(unpack)(packed)
             routing = TopK(*given) if source == "topk" else next(iter(given), None)
-            y, pairs, sampled_slots = step(x, weights, plan, routing, counts, -(-_SAMPLED_TOKENS // shards))
-            return y, self._by_shard(write_report)(pairs, sampled_slots, bad)
+            return self._by_shard(pack)(*step(x, weights, plan, routing, counts, sampled_rows), bad)
 
-        x = self._abstract((bucket, layout[0][0]), layout[0][1])
-        words = 1 + rows * sum(width for width, _ in layout[1:])
-        table = self._abstract((shards * words,), np.dtype(np.int32))
-        return StepProgram(self._compile(moe_step, abstract_weights(plan), x, table), layout, rows, plan.num_slots)
+        run = self._compile(moe_step, abstract_weights(plan), self._abstract(x_packing))
+        return StepProgram(run, x_packing, y_packing, tuple(columns), plan.num_slots)
 
-    def _compile_casts(self, bucket: int, width: int, own: np.dtype, dtype: np.dtype) -> Casts:
-        inward: Callable[[jax.Array], jax.Array]
-        outward: Callable[[jax.Array], jax.Array]
-        if dtype == FP8:
-            outside = self._abstract((bucket, width + SCALE_BYTES), np.dtype(np.uint8))
-            inward, outward = (lambda rows: fp8.from_wire(rows).astype(own)), fp8.to_wire
-        else:
-            outside = self._abstract((bucket, width), dtype)
-            inward, outward = (lambda rows: rows.astype(own)), (lambda rows: rows.astype(dtype))
-        inside = self._abstract((bucket, width), own)
-        return Casts(self._compile(self._by_shard(inward), outside), self._compile(self._by_shard(outward), inside))
+    def _in_dtype(self, own: StepProgram, dtype: np.dtype) -> StepProgram:
+        """Casts are programs of their own, or every step's would be compiled once for each dtype."""
+        if dtype == own.x.dtype:
+            return own
+        x, y = own.x.with_dtype(dtype), own.y.with_dtype(dtype)
+        inward, outward = self._cast(x, own.x), self._cast(own.y, y)
+        return own._replace(run=lambda weights, packed: outward(own.run(weights, inward(packed))), x=x, y=y)
+
+    def _compile_cast(self, source: Packing, target: Packing) -> jax.stages.Compiled:
+        def cast(packed: jax.Array) -> jax.Array:
+            return target.pack(*source.unpack(packed))
+
+        return self._compile(self._by_shard(cast), self._abstract(source))
 
     def _by_shard(self, function: Callable[..., Any]) -> Callable[..., Any]:
         spec = self._sharding.tokens.spec
         return jax.shard_map(function, mesh=self._sharding.mesh, in_specs=spec, out_specs=spec, check_vma=False)
 
-    def _abstract(self, shape: tuple[int, ...], dtype: np.dtype) -> jax.ShapeDtypeStruct:
-        return jax.ShapeDtypeStruct(shape, dtype, sharding=self._sharding.tokens)
+    def _abstract(self, packing: Packing) -> jax.ShapeDtypeStruct:
+        rows, width = packing.shape
+        shape = self._sharding.role.shards * rows, width
+        return jax.ShapeDtypeStruct(shape, packing.bits, sharding=self._sharding.tokens)
 
     def _compile(self, function: Callable[..., Any], *arguments: Any) -> jax.stages.Compiled:
         lowered = jax.jit(function, out_shardings=self._sharding.tokens).lower(*arguments)

@@ -36,26 +36,15 @@ class XlaRunner:
         self._paths = paths
 
     def start(self, step: Step, shards: Shards) -> Collect:
-        program = self._programs.get(step.layer, step.bucket, step.source, self._paths[step.bucket])
-        width, own = program.layout[0]
-        dtype = own if step.dtype is None else step.dtype
-        casts = self._programs.casts((step.bucket, width, own), dtype)
-
-        x, table, counts = self._transfers.gather(program, dtype, shards)
-        y, report = program.run(self._weights, casts.inward(x) if casts else x, table)
-        if casts:
-            y = casts.outward(y)
-        filled = self._transfers.answered(counts)
-        ys = self._transfers.start_fetch(y, filled)
-        reports = self._transfers.start_fetch(report, filled)
+        program = self._programs.get(step.layer, step.bucket, step.source, self._paths[step.bucket], step.dtype)
+        x, counts = self._transfers.gather(program, shards)
+        y = program.run(self._weights, x)
+        pieces = self._transfers.start_fetch(y, counts)
 
         def collect() -> dict[int, ShardResult]:
-            if not filled:  # A host with nothing to answer must still fail, or stall, with its peers.
+            if not pieces:  # A host with nothing to answer must still fail, or stall, with its peers.
                 y.block_until_ready()
-            return {
-                shard: program.read_result(fetched(rows)[: counts[shard]].view(dtype), fetched(own_report))
-                for shard, rows, own_report in zip(filled, ys, reports, strict=True)
-            }
+            return {shard: program.read_result(fetched(piece), counts[shard]) for shard, piece in pieces.items()}
 
         return collect
 
@@ -86,8 +75,14 @@ class WholeStepRunner:
         return {0: ShardResult(cast(y, x.dtype), pairs, _NO_SAMPLE, bad_rows)}
 
 
+def has_whole_step(plan: Plan) -> bool:
+    """Only a layer on one CPU device does. A deterministic one does not: it must compute in one way."""
+    is_native = isinstance(plan.kernel, NativeKernel) and plan.mesh.size == 1
+    return is_native and not plan.deterministic and WholeStep.covers(plan.spec)
+
+
 def whole_step(weights: LayerWeights[jax.Array], plan: Plan) -> WholeStep | None:
-    """None unless the layer is on one CPU device. A deterministic plan also gets none: it must compute in one way."""
-    if not isinstance(plan.kernel, NativeKernel) or plan.mesh.size > 1 or plan.deterministic:
+    if not has_whole_step(plan):
         return None
-    return WholeStep(plan.spec, plan.kernel, jax.block_until_ready(weights)) if WholeStep.covers(plan.spec) else None
+    assert isinstance(plan.kernel, NativeKernel)
+    return WholeStep(plan.spec, plan.kernel, jax.block_until_ready(weights))

@@ -3,8 +3,7 @@
 JAX's public ways take up to fifteen times as long as the private ones here, and all of it under the GIL.
 """
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,8 +12,8 @@ import numpy as np
 from jax._src.array import ArrayImpl
 from jax._src.interpreters import pxla
 
-from moe_cluster.arrays import FP8, SCALE_BYTES
 from moe_cluster.errors import require_private_names
+from moe_cluster.formats import round_up
 from moe_cluster.runtime.programs import StepProgram
 from moe_cluster.runtime.sharding import Sharding
 from moe_cluster.transport.buffers import BufferPool
@@ -24,6 +23,7 @@ from moe_cluster.wire.steps import Shards
 _JAX = "a JAX that moe-cluster's `local` extra allows"
 _HELPED_BYTES = 512 << 10  # in a shard. Fewer are copied sooner than another thread wakes.
 _IDLE_BYTES = 256 << 20
+_ALIGNMENT = 64  # bytes. A CPU device copies a shard that is not aligned so.
 
 _abstract = lru_cache(maxsize=1024)(jax.core.ShapedArray)
 
@@ -41,43 +41,42 @@ class Transfers:
         self._buffers = BufferPool(_IDLE_BYTES)  # JAX holds a buffer until its device has read it.
         self._helpers = Workers("moe-gather", len(sharding.role.needs))
 
-    def gather(self, program: StepProgram, dtype: np.dtype, shards: Shards) -> tuple[Any, Any, dict[int, int]]:
-        """Returns the program's x and table, and the count of real rows in each shard that has any.
+    def gather(self, program: StepProgram, shards: Shards) -> tuple[Any, dict[int, int]]:
+        """Returns the packed x, and the count of real rows in each shard that has any.
 
         Padding is whatever the buffer held before.
         """
-        needs, rows = self._sharding.role.needs, program.rows
-        (width, _), *routing = program.layout
-        shape = len(needs), rows, width + SCALE_BYTES if dtype == FP8 else width
-        x = np.ndarray(shape, dtype, self._buffers.take(math.prod(shape) * dtype.itemsize))
+        packing, needs = program.x, self._sharding.role.needs
+        (rows, width), itemsize = packing.shape, packing.dtype.itemsize
+        stride = round_up(rows * width * itemsize, _ALIGNMENT)
+        memory = self._buffers.take(len(needs) * stride)
+        packed = np.ndarray((len(needs), rows, width), packing.bits, memory, 0, (stride, width * itemsize, itemsize))
+        x = packed[:, packing.table_rows :].view(packing.dtype)
         counts, copies = {}, []
-        table: list[Any] = []
         for place, shard in enumerate(needs):
-            x_pieces, *columns = [*zip(*shards.get(shard, ()), strict=True)] or [()] * len(program.layout)
-            count = sum(map(len, x_pieces))
+            table, count = memory[place * stride :], 0
+            if pieces := shards.get(shard):
+                x_pieces, *columns = zip(*pieces, strict=True)
+                count = sum(map(len, x_pieces))
+                for start, column in zip(program.columns, columns, strict=True):
+                    words = b"".join(column)
+                    table[4 * start : 4 * start + len(words)] = words
+            table[:4] = count.to_bytes(4, "little")
             if count:
                 counts[shard] = count
                 copies.append(partial(np.concatenate, x_pieces, out=x[place, :count]))
-            table.append(count.to_bytes(4, "little"))
-            for column, (words, _) in zip(columns, routing, strict=True):
-                table += *column, bytes(4 * words * (rows - count))
-        if max(counts.values(), default=0) * width * dtype.itemsize < _HELPED_BYTES:
+        if max(counts.values(), default=0) * width * itemsize < _HELPED_BYTES:
             for copy in copies:
                 copy()
         else:
             self._helpers.run_all(copies)
-        tables = np.frombuffer(b"".join(table), np.int32).reshape(len(needs), -1)
-        return self._put(x.view(np.uint8) if dtype == FP8 else x), self._put(tables), counts
+        return self._put(packed), counts
 
-    def answered(self, shards: Iterable[int]) -> list[int]:
-        """Those that this host returns."""
-        return [shard for shard in shards if shard in self._sharding.answering]
-
-    def start_fetch(self, array: Any, shards: Sequence[int]) -> list[Any]:
-        """Each device copies its shard to the host as soon as it has computed it."""
+    def start_fetch(self, array: Any, shards: Iterable[int]) -> dict[int, Any]:
+        """Of the shards that this host answers for. Each device copies its own as soon as it has computed it."""
         pieces, answering = array._arrays, self._sharding.answering
-        wanted = [pieces[answering[shard]] for shard in shards]
-        for piece in wanted:
+        wanted = {shard: pieces[answering[shard]] for shard in shards if shard in answering}
+        for piece in wanted.values():
             piece._copy_single_device_array_to_host_async()
         return wanted
 

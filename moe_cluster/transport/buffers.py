@@ -7,6 +7,8 @@ from functools import partial
 
 import numpy as np
 
+from moe_cluster.transport.frames import unzeroed
+
 _LEAST_BYTES = 64 << 10  # Below this, malloc reuses memory by itself.
 
 
@@ -22,10 +24,10 @@ class BufferPool:
         self._idle_bytes = 0
         self._lent: dict[int, weakref.ref[np.ndarray]] = {}
 
-    def take(self, size: int) -> np.ndarray:
+    def take(self, size: int) -> memoryview:
         """`size` bytes, which may hold anything."""
         if size < _LEAST_BYTES:
-            return np.empty(size, np.uint8)
+            return unzeroed(size)
         granule = 1 << size.bit_length() - 3  # At most a quarter is wasted.
         capacity = -(-size // granule) * granule
         try:
@@ -35,7 +37,7 @@ class BufferPool:
             memory = mmap.mmap(-1, capacity, mmap.MAP_PRIVATE)
         buffer = np.frombuffer(memory, np.uint8, size)
         self._lent[id(memory)] = weakref.ref(buffer, partial(self._give_back, memory))
-        return buffer
+        return buffer.data
 
     def _give_back(self, memory: mmap.mmap, _: object) -> None:
         del self._lent[id(memory)]

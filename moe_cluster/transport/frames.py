@@ -3,7 +3,7 @@
 import struct
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,15 +25,21 @@ class Receiver(Protocol):
         """The connection has closed."""
 
 
+def unzeroed(size: int) -> memoryview:
+    """Its pages cost nothing until bytes arrive."""
+    return np.empty(size, np.uint8).data
+
+
 class Connection(ABC):
     """A shell reads into `missing` if that is set, and else into a scratch buffer. Then it calls `advance`."""
 
     receiver: Receiver
 
-    def __init__(self) -> None:
+    def __init__(self, allocate: Callable[[int], memoryview] = unzeroed) -> None:
         self.closed = False
         self.missing: memoryview | None = None  # the rest of a payload that has begun to arrive
         self.has_more = False  # Further bytes came with the frame that is being received.
+        self._allocate = allocate
         self._arriving: tuple[int, int, memoryview] | None = None  # that payload, with its type and id
         self._arriving_since = 0.0
         self._blocked_since: float | None = None  # when the peer stopped taking what is sent
@@ -55,10 +61,6 @@ class Connection(ABC):
             arrived = len(arriving[2]) - len(missing)
             seconds = max(seconds, now - self._arriving_since - arrived / _SLOWEST)
         return seconds
-
-    def allocate(self, size: int) -> memoryview:
-        """Not zeroed, so that its pages cost nothing until bytes arrive."""
-        return np.empty(size, np.uint8).data
 
     def advance(self, scratch: memoryview, count: int) -> None:
         """Gives the receiver the frames that `count` new bytes complete."""
@@ -85,7 +87,7 @@ class Connection(ABC):
                 self.has_more = start < len(data)
                 self.receiver.receive(type, id, bytearray(begun))
                 continue
-            payload = self.allocate(size)
+            payload = self._allocate(size)
             payload[: len(begun)] = begun
             self._arriving_since = time.monotonic()
             self._arriving = type, id, payload

@@ -16,7 +16,7 @@ READ_SECONDS = 0.25  # A frame's progress shows only when a read returns, and on
 WRITE_SECONDS = 0.02
 
 _TLS_READ = 4 << 20
-_TLS_SLICE = 256 << 10  # bytes that are encrypted at a time, while the reader waits
+_TLS_SLICE = 256 << 10  # bytes that the reader or the writer moves, while the other waits
 _DONT_WAIT, _WAIT_ALL = int(socket.MSG_DONTWAIT), int(socket.MSG_WAITALL)
 
 
@@ -43,6 +43,7 @@ class TlsStream:
 
     def __init__(self, connected: ssl.SSLSocket) -> None:
         self._socket = connected
+        self._read: Any = connected.read
         self._lock = threading.Lock()
         connected.setblocking(False)
 
@@ -50,18 +51,18 @@ class TlsStream:
         filled = 0
         wanted = min(len(into), _TLS_READ) if whole else 1
         until = time.monotonic() + READ_SECONDS
-        read: Any = self._socket.read
         while filled < wanted:
             try:
                 with self._lock:
-                    count = read(len(into) - filled, into[filled:])
+                    turn_ends = min(wanted, filled + _TLS_SLICE)
+                    while filled < turn_ends:  # Each call gives one record, of 16 KiB at most.
+                        count = self._read(len(into), into[filled:])
+                        if not count:
+                            return filled
+                        filled += count
             except (ssl.SSLWantReadError, ssl.SSLWantWriteError):
-                if wait and self._poll(select.POLLIN, until - time.monotonic()):
-                    continue
-                return _moved(filled)
-            if not count:
-                break
-            filled += count
+                if not (wait and self._poll(select.POLLIN, until - time.monotonic())):
+                    return _moved(filled)
         return filled
 
     def write(self, runs: Sequence[Any], wait: bool) -> int:

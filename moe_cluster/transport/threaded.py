@@ -37,17 +37,10 @@ class _Unsent:
     sent: Callable[[], object] | None
     borrowed_at: float | None  # since when its runs have been views of the sender's memory; None once they are copies
 
-    def drop(self, count: int) -> None:
-        """Forgets the bytes that have been written."""
-        while self.runs and count >= len(self.runs[0]):
-            count -= len(self.runs.pop(0))
-        if count:
-            self.runs[0] = memoryview(self.runs[0])[count:]
-
     def copy(self) -> None:
         """A view keeps a whole step's answer alive, which only a peer that reads promptly may do."""
         if self.borrowed_at is not None:
-            self.runs = [np.frombuffer(run, np.uint8).copy().data for run in self.runs]
+            self.runs = _copied(self.runs)
             self.borrowed_at = None
 
 
@@ -62,11 +55,10 @@ class ThreadedConnection(Connection):
         on_end: Callable[["ThreadedConnection"], object] | None = None,
     ) -> None:
         """Set `receiver`, and then call `start`."""
-        super().__init__()
+        super().__init__(buffers.take)
         self._socket = connected
         self._stream = TlsStream(connected) if isinstance(connected, ssl.SSLSocket) else PlainStream(connected)
         self._loop = loop
-        self._buffers = buffers
         self._on_end = on_end
         self._unsent: deque[_Unsent] = deque()  # While it has any, one thread is the writer.
         self._reading = True  # until the receiver has been told of the end
@@ -79,17 +71,20 @@ class ThreadedConnection(Connection):
         """Never waits. `sent` is called once the frame has left, or the connection has closed."""
         runs = frame(type, id, parts)
         is_small = len(runs) == 1
-        unsent = _Unsent(runs, sent, None if is_small else time.monotonic())
-        if self._blocked_since is not None:
-            unsent.copy()
+        borrowed_at = None if is_small else time.monotonic()
+        if borrowed_at and self._blocked_since is not None:
+            runs, borrowed_at = _copied(runs), None
         with self._lock:
-            self._unsent.append(unsent)
-            if len(self._unsent) > 1:
+            if is_small and not self._unsent and not self.closed:
+                with suppress(OSError):  # The writer meets it again.
+                    _drop(runs, self._stream.write(runs, wait=False))
+            if runs:
+                self._unsent.append(_Unsent(runs, sent, borrowed_at))
+                if len(self._unsent) == 1:
+                    _workers.submit(self._write)
                 return
-        if is_small:
-            self._write(wait=False)
-        else:
-            _workers.submit(self._write)
+        if sent:
+            sent()
 
     def close(self) -> None:
         """The reader and the writer then find the socket ended, and clear up."""
@@ -99,9 +94,6 @@ class ThreadedConnection(Connection):
 
     def close_after(self, seconds: float) -> None:
         self._loop.call_soon_threadsafe(self._loop.call_later, seconds, self.close)
-
-    def allocate(self, size: int) -> memoryview:
-        return self._buffers.take(size).data
 
     def _read(self) -> None:
         then = self._end
@@ -145,38 +137,30 @@ class ThreadedConnection(Connection):
         if self._on_end:
             self._on_end(self)
 
-    def _write(self, wait: bool = True) -> None:
-        """Writes frames until none is left. Without `wait`, it leaves all but the first to a thread that may."""
-        while True:
+    def _write(self) -> None:
+        """Writes frames until none is left, or the peer has stopped reading."""
+        is_last = False
+        while not is_last:
             unsent = self._unsent[0]
-            if not self._write_whole(unsent, wait and _workers.busy <= _MOST_WAITING):
+            try:
+                while unsent.runs and not self.closed:
+                    if unsent.borrowed_at and time.monotonic() - unsent.borrowed_at > WRITE_SECONDS:
+                        self._copy_unsent()
+                    _drop(unsent.runs, self._stream.write(unsent.runs[:_MOST_RUNS], _workers.busy <= _MOST_WAITING))
+                    self._blocked_since = None
+            except BlockingIOError:
                 self._copy_unsent()
                 self._blocked_since = self._blocked_since or time.monotonic()
-                return self._park(self._loop.add_writer, self._loop.remove_writer, self._write)
+                self._park(self._loop.add_writer, self._loop.remove_writer, self._write)
+                return
+            except OSError:
+                self.close()
             with self._lock:
                 self._unsent.popleft()
                 is_last = not self._unsent
                 self._close_if_unused()
             if unsent.sent:
                 unsent.sent()
-            if is_last:
-                return None
-            if not wait:
-                return _workers.submit(self._write)
-
-    def _write_whole(self, unsent: _Unsent, wait: bool) -> bool:
-        """Returns False if the peer has stopped reading."""
-        try:
-            while unsent.runs and not self.closed:
-                if unsent.borrowed_at and time.monotonic() - unsent.borrowed_at > WRITE_SECONDS:
-                    self._copy_unsent()
-                unsent.drop(self._stream.write(unsent.runs[:_MOST_RUNS], wait))
-                self._blocked_since = None
-        except BlockingIOError:
-            return False
-        except OSError:
-            self.close()
-        return True
 
     def _copy_unsent(self) -> None:
         with self._lock:
@@ -198,3 +182,15 @@ class ThreadedConnection(Connection):
 
         with suppress(RuntimeError):  # The loop has closed, so the process is ending.
             self._loop.call_soon_threadsafe(add, descriptor, ready)
+
+
+def _drop(runs: list[Any], count: int) -> None:
+    """Forgets the bytes that have been written."""
+    while runs and count >= len(runs[0]):
+        count -= len(runs.pop(0))
+    if count:
+        runs[0] = memoryview(runs[0])[count:]
+
+
+def _copied(runs: list[Any]) -> list[Any]:
+    return [np.frombuffer(run, np.uint8).copy().data for run in runs]  # NumPy copies without the GIL.

@@ -10,7 +10,9 @@ import moe_cluster
 from moe_cluster.arrays import FLOATS, FP8
 from moe_cluster.layer import Choices, make_mesh, make_plan
 from moe_cluster.layer.entry import from_first_copy
+from moe_cluster.runtime.packing import Packing
 from moe_cluster.spec import MeshShape
+from moe_cluster.transport.buffers import BufferPool
 from moe_cluster.wire.rows import ROW_DTYPES, cast
 from moe_cluster.wire.steps import Step
 from tests import reference
@@ -75,6 +77,31 @@ def test_what_an_id_of_minus_one_skips_may_hold_anything(experts):
     np.testing.assert_array_equal(y, forward(X, topk_weights=WEIGHTS))
 
 
+@pytest.mark.parametrize("dtype", ROW_DTYPES, ids=str)
+@pytest.mark.parametrize(("words", "hidden"), [(1, 64), (33, 64), (50, 7)])
+def test_a_table_keeps_every_bit_beside_rows_of_any_dtype(dtype, words, hidden):
+    packing = Packing(words, 13, hidden, dtype)
+    table = np.random.default_rng(0).integers(-(2**31), 2**31, words, np.int32)
+    table[0] = np.uint32(0x7FC1_FF81).view(np.int32)  # Both halves are NaNs with payloads, as floats.
+    packed = np.asarray(jax.jit(packing.pack)(table, X[:, :hidden]))
+    assert packed.tobytes()[: 4 * words] == table.tobytes()
+    assert packed[packing.table_rows :].tobytes() == cast(X[:, :hidden], dtype).tobytes()
+    np.testing.assert_array_equal(jax.jit(packing.unpack)(packed)[0], table)
+
+
+@pytest.mark.parametrize("byte", [0x01, 0x7F, 0xFF])
+@pytest.mark.parametrize("source", ["router", "logits", "topk"])
+def test_padding_may_hold_anything(experts, monkeypatch, source, byte):
+    routing = {"router": [], "logits": [X[:, :8].copy()], "topk": [IDS, WEIGHTS]}[source]
+    shards = {0: [[array[:5] for array in (cast(X, FLOATS["bfloat16"]), *routing)]]}
+    runner, results = experts.runtime.runners[1][-1], []
+    for filler in (0, byte):
+        monkeypatch.setattr(BufferPool, "take", lambda _, size, b=filler: np.full(size, b, np.uint8).data)
+        results.append(runner.start(Step(1, source, 16), shards)()[0])
+    np.testing.assert_equal(tuple(results[1]), tuple(results[0]))
+    assert not np.shares_memory(results[0].pairs, results[0].y.base)  # The tally keeps it for long.
+
+
 def test_steps_in_flight_keep_their_own_rows(tmp_path):
     """They are large enough for reused buffers and for the helpers."""
     write_tiny("olmoe", tmp_path)
@@ -93,4 +120,4 @@ def test_a_shard_is_handed_on_bit_for_bit_in_a_deterministic_plan():
     mesh = make_mesh(MeshShape(model=2), jax.devices()[:2])
     plan = make_plan(layer_spec(), mesh, Choices(kernel="xla", deterministic=True))
     bits = X.view(np.int32)
-    np.testing.assert_array_equal(from_first_copy([bits], plan)[0], bits)
+    np.testing.assert_array_equal(from_first_copy(bits, plan), bits)

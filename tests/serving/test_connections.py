@@ -173,11 +173,11 @@ def test_strangers_cannot_keep_clients_out_of_a_grpc_port(make_front, monkeypatc
 
 def test_a_buffer_is_reused_only_once_its_last_view_has_gone():
     pool = BufferPool(1 << 20)
-    first = pool.take(300_000)
+    first = np.asarray(pool.take(300_000))
     first[:] = 1
     address, view = first.ctypes.data, np.ndarray((10, 10), np.int32, first.data[64:], 8)[2:]
     del first
-    other = pool.take(300_000)
+    other = np.asarray(pool.take(300_000))
     assert other.ctypes.data != address
     del view
     assert pool.take(299_000)[0] == 1

@@ -8,10 +8,9 @@ from __future__ import annotations
 import itertools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 from importlib.metadata import version
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -23,7 +22,6 @@ from moe_cluster.planning.layout import usable_cores
 from moe_cluster.runtime.warmup import probe
 from moe_cluster.spec import SOURCES, Source
 from moe_cluster.weights import LayerReader
-from moe_cluster.wire.rows import ROW_DTYPES
 from moe_cluster.wire.steps import Step, shard_rows
 
 if TYPE_CHECKING:
@@ -90,13 +88,16 @@ class Warmup:
 
     def compile(self, programs: Sequence[Program]) -> str | None:
         """Returns the compiler's complaint, if it has one. That harms no host, and needs no weights."""
-        compiled, layers = self._runtime.programs, self._sharding.distinct_layers
-        work: list[Callable[[], object]] = [partial(compiled.get, layer, *one) for layer in layers for one in programs]
-        forms = {compiled.form(layer, bucket, source) for layer in layers for bucket, source, _ in programs}
-        work += [partial(compiled.casts, form, dtype) for form in forms for dtype in ROW_DTYPES]
+        runtime = self._runtime
+        work = [(layer, program) for layer in self._sharding.distinct_layers for program in programs]
+
+        def compile_one(layer: int, program: Program) -> None:
+            for dtype in runtime.compiled_dtypes(layer):
+                runtime.programs.get(layer, *program, dtype)
+
         try:
             with ThreadPoolExecutor(min(8, usable_cores())) as pool:
-                for done, _ in enumerate(pool.map(lambda job: job(), work), start=1):
+                for done, _ in enumerate(pool.map(lambda job: compile_one(*job), work), start=1):
                     self.progress = done, len(work)
         except Exception as error:  # Lowering, Mosaic and XLA each raise kinds of their own.
             return f"{type(error).__name__}: {one_line(error)[:400]}"
@@ -140,5 +141,5 @@ class Warmup:
         sharding = self._sharding
         self._runtime.paths.update(paths)
         for layer, source, bucket in itertools.product(sharding.distinct_layers, SOURCES, paths):
-            for dtype in ROW_DTYPES if source == "topk" or sharding.plans[layer].spec.latent else [None]:
+            for dtype in self._runtime.compiled_dtypes(layer) if source == "topk" else [None]:
                 self._runtime.runners[layer][-1].start(Step(layer, source, bucket, dtype=dtype), {})()
