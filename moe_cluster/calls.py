@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -170,6 +171,11 @@ class Call(NamedTuple):
 
     def inputs(self) -> Inputs:
         return Inputs(self.arrays[0], None, *self.arrays[1:]) if self.source == "topk" else Inputs(*self.arrays)
+
+
+def successors(layers: Sequence[int]) -> dict[int, int]:
+    """The layer that an engine calls after each."""
+    return dict(zip(layers, [*layers[1:], *layers[:1]], strict=True))
 
 
 def row_layout(info: LayerInfo, source: Source) -> RowLayout:

@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from moe_cluster.calls import Description
+from moe_cluster.calls import Description, successors
 from moe_cluster.client.pins import Pins
 from moe_cluster.client.sameness import require_same_model
 from moe_cluster.client.settings import Dialing
-from moe_cluster.client.turns import Turns, successors
+from moe_cluster.client.turns import Turns
 from moe_cluster.client.upstream import Upstream
 from moe_cluster.errors import UnavailableError
 

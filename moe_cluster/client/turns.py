@@ -1,7 +1,6 @@
 """Whose turn it is among replicas. Calls take turns, but an engine stays where it is, to travel in its convoy."""
 
 from collections import deque
-from collections.abc import Sequence
 from contextlib import suppress
 
 _PASSES = 16  # through the layers, that one caller may have under way at once
@@ -27,12 +26,7 @@ class Turns:
             self._expected.remove(layer)
             change = 1
         self._evidence = max(0, min(self._evidence + change, _MOST_EVIDENCE))
-        if layer in following:
+        if following.get(layer, layer) != layer:  # With only one layer, nothing shows an engine.
             self._expected.append(following[layer])
         self.current += not self._evidence
         return self.current
-
-
-def successors(layers: Sequence[int]) -> dict[int, int]:
-    """The layer that an engine calls after each. With only one layer, nothing shows an engine."""
-    return dict(zip(layers, [*layers[1:], layers[0]], strict=True)) if len(layers) > 1 else {}

@@ -6,8 +6,7 @@ import time
 from collections import OrderedDict
 
 from moe_cluster.calls import Limits
-
-_OVERLOAD_SECONDS = 1.0
+from moe_cluster.wire.direct import OVERLOAD_SECONDS
 
 
 class SendWindow:
@@ -30,7 +29,7 @@ class SendWindow:
             return await admitted
         except asyncio.CancelledError:
             if time.monotonic() > deadline - 0.01:
-                self._overloaded_until = time.monotonic() + _OVERLOAD_SECONDS
+                self._overloaded_until = time.monotonic() + OVERLOAD_SECONDS
             if admitted.cancelled():
                 self._waiting.pop(admitted, None)
                 self._admit()
@@ -44,7 +43,7 @@ class SendWindow:
         self._admit()
 
     def _admit(self) -> None:
-        """In order of arrival. But once requests expire here, those with the most time left go first, as on a host."""
+        """In order of arrival, unless the client is overloaded."""
         while self._waiting and self._fits(0):
             if time.monotonic() < self._overloaded_until:
                 admitted, (size, _) = max(self._waiting.items(), key=lambda item: item[1][1])

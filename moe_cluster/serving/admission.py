@@ -61,39 +61,27 @@ class Admission:
     def requests(self) -> int:
         return len(self._leases)
 
-    def admit(self, holder: Holder) -> Lease:
+    def admit(self, holder: Holder, size: int = 0) -> Lease:
         """Every lease must be released."""
         if self.draining:
             raise UnavailableError("the service is stopping")
-        most = self._limits.max_client_requests
+        most, size = self._limits.max_client_requests, size + REQUEST_OVERHEAD
         with self._lock:
-            account = self._accounts[holder.client]
+            account = self._accounts.get(holder.client) or Account()
             if account.requests >= most:
                 raise ResourceExhaustedError(f"this client has {most} requests in flight, which is max_client_requests")
-            account.requests += 1
             lease = Lease(holder, account, time.monotonic() + _ARRIVAL_SECONDS)
+            self._take_room(lease, size)
+            self._accounts[holder.client] = account
+            account.requests += 1
             self._leases.add(lease)
+            self.bytes += size
         return lease
 
     def charge(self, lease: Lease, size: int) -> None:
-        """A client may hold as much as is left: one alone gets half, two a third each, and a newcomer finds room."""
-        most = self._limits.max_queued_bytes
-        size += 0 if lease.bytes else REQUEST_OVERHEAD
-        if lease.bytes + size > most:
-            needs = f"it needs {lease.bytes + size} bytes of the queue, and max_queued_bytes is {most}"
-            raise ResourceExhaustedError(f"the request is too large: {needs}; send fewer tokens at a time")
+        """For bytes that were not known when it was admitted."""
         with self._lock:
-            others = lease.account.bytes - lease.bytes
-            if others + size > most - self.bytes:
-                self._make_room(lease.holder.client)
-            if size > most - self.bytes:
-                raise ResourceExhaustedError(f"the queue is full (max_queued_bytes is {most}); retry soon")
-            if others + size > most - self.bytes:
-                raise ResourceExhaustedError(
-                    f"this client has its share of the queue (max_queued_bytes is {most}); wait for its replies"
-                )
-            lease.bytes += size
-            lease.account.bytes += size
+            self._take_room(lease, size)
             self.bytes += size if lease in self._leases else 0
 
     def release(self, lease: Lease) -> None:
@@ -122,12 +110,28 @@ class Admission:
                 if all(lease.deadline < now for lease in leases):
                     self._evict(holder, leases)
 
-    def _make_room(self, client: int) -> None:
+    def _take_room(self, lease: Lease, size: int) -> None:
+        """A client may hold as much as is left: one alone gets half, two a third each, and a newcomer finds room."""
+        most, others = self._limits.max_queued_bytes, lease.account.bytes - lease.bytes
+        if others + size > most - self.bytes:
+            limit = f"max_queued_bytes is {most}"
+            if lease.bytes + size > most:
+                needs = f"it needs {lease.bytes + size} bytes of the queue, and {limit}"
+                raise ResourceExhaustedError(f"the request is too large: {needs}; send fewer tokens at a time")
+            self._evict_stalled(but=lease.holder.client)
+            if size > most - self.bytes:
+                raise ResourceExhaustedError(f"the queue is full ({limit}); retry soon")
+            if others + size > most - self.bytes:
+                raise ResourceExhaustedError(f"this client has its share of the queue ({limit}); wait for its replies")
+        lease.bytes += size
+        lease.account.bytes += size
+
+    def _evict_stalled(self, but: int) -> None:
         now = time.monotonic()
         if now - self._searched_at > _SEARCH_SECONDS:
             self._searched_at = now
             for holder, leases in self._stalled(now).items():
-                if holder.client != client:
+                if holder.client != but:
                     self._evict(holder, leases)
 
     def _stalled(self, now: float) -> dict[Holder, list[Lease]]:

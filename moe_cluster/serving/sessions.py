@@ -92,8 +92,7 @@ class DirectSession(RelaySession):
                 raise ResourceExhaustedError(f"message: {size} bytes, which is larger than max_message_bytes, {most}")
             if id in self._jobs:
                 raise InvalidArgumentError(f"id: expected one that is not in flight on this connection, got {id}")
-            self._arriving = self._admission.admit(self)
-            self._admission.charge(self._arriving, size)
+            self._arriving = self._admission.admit(self, size)
         except Error as error:
             self._refuse(id, error)
             return False

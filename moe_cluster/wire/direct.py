@@ -17,6 +17,9 @@ IN_STEP, ORDER, REPORT, STEP, NEWS = range(64, 69)  # These pass only among a fr
 
 WHOLE = 1 << 16  # A request counts as this many shares. One that is cut across hosts divides them among its parts.
 ALONE_AFTER = 2  # losses of its hosts, after which a request has its steps to itself
+# Once a client's requests expire in a queue, the oldest would all be answered too late. For this long, those with the
+# most time left then go first: its newest, and any that are more patient than the rest.
+OVERLOAD_SECONDS = 1.0
 
 _REQUEST = struct.Struct("<iIdQ16sI20sB?6x")
 _TENSORS = struct.Struct("<4I4B")  # within that: their widths and dtypes

@@ -77,7 +77,7 @@ def test_expired_and_cancelled_requests_never_reach_a_step(front):
         front.client.submit(3, rows(4), timeout=0.5).result()
     with pytest.raises(moe_cluster.DeadlineExceededError):
         front.client.forward(3, rows(8), timeout=0.5)
-    wait_until(lambda: front.traffic()["queued_bytes"] < 3 * 2048)
+    wait_until(lambda: front.traffic()["queued_tokens"] == 1)
     front.replica.open.set()
 
     assert len(kept.result()) == 1

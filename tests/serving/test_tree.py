@@ -37,6 +37,12 @@ def test_while_a_step_runs_only_news_that_could_change_the_next_is_told():
     assert parent[-1][1].rows == 100
 
 
+def test_a_sequencer_says_which_arrivals_could_change_the_next_step():
+    made, _ = follower()
+    jobs = [Job(0, Call(layer, "router", (rows(1),)), Envelope(layer), 0, math.inf, None) for layer in [1] * 100 + [3]]
+    assert [count for count, job in enumerate(jobs, 1) if made.add(job)] == [1, 2, 3, 5, 9, 17, 33, 64, 101]
+
+
 def test_a_layer_whose_turn_has_come_is_told_though_steps_never_stop():
     """Or it would starve for as long as another host keeps two steps in flight."""
     busy, parent = follower()

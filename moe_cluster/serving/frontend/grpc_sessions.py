@@ -46,7 +46,6 @@ class _RpcSession:
 
     def _accept(self, parsed: Parsed, lease: Lease, timeout: float | None) -> Job:
         request = parsed.message
-        self._admission.charge(lease, parsed.size)
         envelope = Envelope(
             request.layer, timeout or 0, request.impatient, request.weights_digest[:64], client=self.client
         )
@@ -73,6 +72,7 @@ class UnarySession(_RpcSession):
             lease.account.receiving = lease.account.receiving or asyncio.Semaphore(2)
             async with lease.account.receiving:
                 parsed = read_message(pb.ForwardRequest, await context.read())
+            self._admission.charge(lease, parsed.size)
             timeout = parsed.message.timeout_seconds or context.time_remaining()
             job = self._accept(parsed, lease, timeout)
         except Error as error:
@@ -152,7 +152,7 @@ class StreamSession(_RpcSession):
         try:
             if id in self._jobs:
                 raise InvalidArgumentError(f"id: expected one that is not in flight on this stream, got {id}")
-            lease = self._admission.admit(self)
+            lease = self._admission.admit(self, parsed.size)
             self._jobs[id] = job = self._accept(parsed, lease, parsed.message.timeout_seconds)
         except Error as error:
             if lease:

@@ -9,10 +9,11 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from moe_cluster.calls import successors
 from moe_cluster.client.cutting import Part
 from moe_cluster.client.link import Link, Lost
 from moe_cluster.client.scatter import Scatter
-from moe_cluster.client.turns import Turns, successors
+from moe_cluster.client.turns import Turns
 from moe_cluster.errors import Error, InternalError, UnavailableError
 from moe_cluster.serving.frontend.gang_link import GangLink
 from moe_cluster.serving.jobs import RESTARTING, Job

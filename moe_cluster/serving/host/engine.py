@@ -89,8 +89,9 @@ class Engine:
 
     def add(self, job: Job, more: bool = False) -> None:
         with self.lock:
-            if not job.done:
-                self._queue.add(job)
+            matters_now = not job.done and self._sequencer.add(job)
+            if self._in_flight and not matters_now:  # The end of a step schedules anyway.
+                return None
             if more:
                 return self._wake_ups.put(None)
             due = self._schedule()

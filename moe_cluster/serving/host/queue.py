@@ -7,7 +7,6 @@ fill it first, the longest-waiting first, and the others' rows of that kind ride
 import heapq
 import itertools
 import time
-from collections import OrderedDict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -16,10 +15,8 @@ import numpy as np
 from moe_cluster.serving.host.backlog import NO_TURN, Backlog, Kind, Waiting
 from moe_cluster.serving.jobs import Job
 from moe_cluster.wire.codec import CODES
-from moe_cluster.wire.direct import ALONE_AFTER, WHOLE
+from moe_cluster.wire.direct import ALONE_AFTER, OVERLOAD_SECONDS, WHOLE
 from moe_cluster.wire.steps import Rows
-
-_OVERLOAD_SECONDS = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -52,7 +49,7 @@ class Piece(NamedTuple):
 @dataclass(eq=False, slots=True)
 class _ClientQueues:
     turn: int  # the step since which it has waited for its first kind
-    by_kind: OrderedDict[Kind, OrderedDict[Entry, None]] = field(default_factory=OrderedDict)
+    by_kind: dict[Kind, dict[Entry, None]]
     overloaded_until: float = 0
 
 
@@ -65,7 +62,7 @@ class FairQueue:
         self._shards = shards
         self._merge = merge
         self._number = 0  # of the last step
-        self._clients: OrderedDict[int, _ClientQueues] = OrderedDict()  # by turn
+        self._clients: dict[int, _ClientQueues] = {}  # by turn
         self._totals: dict[Kind, list[int]] = {}  # tokens and shares
 
     @property
@@ -73,24 +70,27 @@ class FairQueue:
         """That a token shard would get, if all kinds could share a step."""
         return -(-self.tokens // (self._shards or 1))
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Job) -> tuple[int, int]:
+        """Returns the rows of its kind that a token shard would get, before and after."""
         call, envelope = job.call, job.envelope
         alone = not self._merge or envelope.losses >= ALONE_AFTER
         kind = Kind(call.layer, call.source, CODES[call.arrays[0].dtype], alone)
         self.entries[job] = entry = Entry(job, kind, call.tokens)
         if (own := self._clients.get(envelope.client)) is None:
-            own = self._clients[envelope.client] = _ClientQueues(self._number)
-        own.by_kind.setdefault(kind, OrderedDict())[entry] = None
+            own = self._clients[envelope.client] = _ClientQueues(self._number, {})
+        own.by_kind.setdefault(kind, {})[entry] = None
         totals = self._totals.setdefault(kind, [0, 0])
+        before = totals[0]
         totals[0] += entry.left
         totals[1] += envelope.share
         self.tokens += entry.left
+        return -(-before // self._shards), -(-totals[0] // self._shards)
 
     def withdraw(self, job: Job) -> None:
         if entry := self.entries.get(job):
             now = time.monotonic()
             if now - job.arrived > 0.8 * (job.deadline - job.arrived):  # It expired, by our clock or its client's.
-                self._clients[job.envelope.client].overloaded_until = now + _OVERLOAD_SECONDS
+                self._clients[job.envelope.client].overloaded_until = now + OVERLOAD_SECONDS
             self._advance(entry, entry.left)
 
     def backlog(self) -> Backlog:
@@ -112,15 +112,16 @@ class FairQueue:
                 break
             if next(iter(own.by_kind)) == kind:
                 own.turn = number
-                own.by_kind.move_to_end(kind)
-                self._clients.move_to_end(client)
+                own.by_kind[kind] = own.by_kind.pop(kind)
+                self._clients[client] = self._clients.pop(client)
             queue = own.by_kind[kind]
             for entry in _next_of(own, kind, room):
                 if not room:
                     break
                 count, start = min(room, entry.left), entry.job.call.tokens - entry.left
                 pieces.append(Piece(entry, start, start + count))
-                queue.move_to_end(entry)  # Any rest goes behind, so that a long prompt does not hold up single tokens.
+                if count < entry.left:  # The rest goes behind, so that a long prompt does not hold up single tokens.
+                    queue[entry] = queue.pop(entry)
                 self._advance(entry, count)
                 room = 0 if kind.alone else room - count
         return pieces
@@ -148,10 +149,7 @@ class FairQueue:
 
 
 def _next_of(own: _ClientQueues, kind: Kind, count: int) -> list[Entry]:
-    """Once a client's requests expire in the queue, the oldest would all be answered too late.
-
-    Those with the most time left then go first: its newest, and any that are more patient than the rest.
-    """
+    """In order of arrival, unless the client is overloaded."""
     if own.overloaded_until and time.monotonic() < own.overloaded_until:
         return heapq.nlargest(count, own.by_kind[kind], key=lambda entry: entry.job.deadline)
     return list(itertools.islice(own.by_kind[kind], count))

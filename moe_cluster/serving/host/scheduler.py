@@ -11,6 +11,7 @@ Other requests go in the order of their clients' turns. No turn waits for convoy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from moe_cluster.calls import successors
 from moe_cluster.serving.host.backlog import NO_TURN, Backlog, Kind, Waiting
 from moe_cluster.wire.direct import WHOLE
 
@@ -38,7 +39,7 @@ class Scheduler:
         """`full_rows` is a token shard's size in the largest bucket."""
         self.step_seconds = 0.0  # of the shorter steps: about what a step costs whatever its rows
         self.first_layer = layers[0]
-        self._following = dict(zip(layers, [*layers[1:], layers[0]], strict=True))
+        self._following = successors(layers)
         self._full_rows, self._forms_convoys = full_rows, convoys
         self._convoys: dict[Kind, _Convoy] = {}
         self._away_seconds = dict.fromkeys(layers, 0.0)  # how long engines take to reach each layer

@@ -16,6 +16,7 @@ from moe_cluster.planning.buckets import bucket_for
 from moe_cluster.serving.host.backlog import Backlog, Kind, merged, read_backlog, subtract_step, write_backlog
 from moe_cluster.serving.host.queue import FairQueue
 from moe_cluster.serving.host.scheduler import Scheduler
+from moe_cluster.serving.jobs import Job
 from moe_cluster.transport.frames import Connection
 from moe_cluster.wire.direct import NEWS, STEP
 
@@ -58,11 +59,20 @@ class Sequencer(ABC):
     def finished(self, now: float) -> None:
         """This host has finished its oldest step."""
 
+    def add(self, job: Job) -> bool:
+        """Queues it. Returns whether that could change the kind or bucket of the step after one that is running."""
+        before, after = self.queue.add(job)
+        return not before or self._size_class(before) != self._size_class(after)
+
     def receive_news(self, child: Connection, seen: int, payload: Any) -> None:
         """`seen` is the last step that the child had seen. Later ones were on their way to it."""
         self.children[child] = backlog = read_backlog(payload)
         for back in range(min(len(self._recent), self._number - seen), 0, -1):
             self._subtract(backlog, self._recent[-back])
+
+    def _size_class(self, rows: int) -> int:
+        """No bucket ends between rows of one class. A full step is a class of its own."""
+        return -1 if rows >= self._full_rows else (rows - 1).bit_length()
 
     def _backlog(self) -> Backlog:
         own = self.queue.backlog()
@@ -120,12 +130,8 @@ class Follower(Sequencer):
     def finished(self, now: float) -> None:
         pass
 
-    def _outline(self, backlog: Backlog) -> dict[Kind, tuple[int, bool, int]]:
-        full = self._full_rows
-        return {
-            kind: ((min(rows, full) - 1).bit_length(), rows >= full, turn)
-            for kind, (rows, _, turn, _) in backlog.items()
-        }
+    def _outline(self, backlog: Backlog) -> dict[Kind, tuple[int, int]]:
+        return {kind: (self._size_class(waiting.rows), waiting.turn) for kind, waiting in backlog.items()}
 
 
 class Leader(Sequencer):
