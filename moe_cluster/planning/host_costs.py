@@ -38,17 +38,17 @@ class HostCosts(NamedTuple):
 # As `python -m benchmarks.feeding --record` prints it.
 MEASURED = HostCosts(
     plain=RowCosts(
-        serial=Cost(step=0.000411, request=0.000155, gigabyte=0.0184),
-        total=Cost(step=0.000448, request=0.000245, gigabyte=0.484),
+        serial=Cost(step=0.00041, request=0.000112, gigabyte=0.0429),
+        total=Cost(step=0.000461, request=0.00017, gigabyte=0.49),
     ),
     fp8=RowCosts(
-        serial=Cost(step=0.00055, request=0.000142, gigabyte=0.101),
-        total=Cost(step=0.000654, request=0.000218, gigabyte=0.524),
+        serial=Cost(step=0.000512, request=0.000139, gigabyte=0.0908),
+        total=Cost(step=0.000552, request=0.000209, gigabyte=0.485),
     ),
     tls=RowCosts(
-        serial=Cost(step=0.000426, request=0.0002, gigabyte=0.138),
-        total=Cost(step=0.000388, request=0.000443, gigabyte=1.87),
+        serial=Cost(step=0.000409, request=0.00018, gigabyte=0.179),
+        total=Cost(step=0.000399, request=0.000431, gigabyte=1.82),
     ),
-    front_end=Cost(step=0, request=0.000476, gigabyte=1.02),
-    sequencer={1: 0.0, 2: 0.00013, 4: 0.00024, 8: 0.0004, 16: 0.000647, 32: 0.000998, 64: 0.00174},
+    front_end=Cost(step=0, request=0.000471, gigabyte=1.06),
+    sequencer={1: 0.0, 2: 7.62e-05, 4: 0.000203, 8: 0.000328, 16: 0.000659, 32: 0.000891, 64: 0.00164},
 )
