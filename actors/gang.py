@@ -13,16 +13,15 @@ from moe_cluster.actors.host import Host, Stored
 from moe_cluster.actors.remote import RemoteHost, own_ip
 from moe_cluster.actors.reservation import Reservation, reserve
 from moe_cluster.actors.stages import Stages
-from moe_cluster.calls import Description, Limits
+from moe_cluster.calls import Limits
 from moe_cluster.checkpoint import Model
+from moe_cluster.checkpoint.digest import Hashes, merge_hashes
 from moe_cluster.errors import ClusterError, Error, UnavailableError
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.numa import Seat
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, warm_up
 from moe_cluster.runtime.warmup.host import Warmup
 from moe_cluster.serving.frontend.gang_link import GangLink
-from moe_cluster.serving.frontend.replica import Origin
-from moe_cluster.serving.host.batch import Resident
 from moe_cluster.serving.host.spec import HostSpec, IngressOptions
 from moe_cluster.serving.host.tree import parent_of
 from moe_cluster.transport.endpoint import Endpoint
@@ -51,23 +50,22 @@ _STAGES: dict[object, str] = {
 
 
 class Gang:
-    def __init__(self, spec: GangSpec, name: str, on_failure: Callable[["Gang", str], None]) -> None:
+    def __init__(self, spec: GangSpec, model: Model, name: str, on_failure: Callable[["Gang", str], None]) -> None:
         self.status = pb.Replica()  # what its hosts have said of themselves
         self.placements: dict[int, np.ndarray] = {}  # that its hosts hold, where not the default
-        self.origins: dict[int, Origin] = {}  # of the weights that they hold
+        self.model = model  # that they hold. It has its digests once they have read it.
         self.link: GangLink | None = None
         self._stored: dict[Model, Stored] = {}
+        self._staged: list[int] = []  # the layers of new weights that every host is keeping
         self._spec, self._name, self._on_failure = spec, name, on_failure
         self._leader = spec.process_ids.index(0) if spec.process_ids else 0  # the rank of JAX's process 0
-        self._version = 0  # of the resident layers
+        self._version = 0  # of the experts' placements
         self._reservation: Reservation | None = None
         self._hosts: list[RemoteHost] = []
         self._serving: list[asyncio.Task[Error | None]] = []
         self._watcher: asyncio.Task[None] | None = None
 
-    async def start(
-        self, choices: PathChoices, placements: Mapping[int, np.ndarray], origins: Mapping[int, Origin]
-    ) -> ServiceLayout:
+    async def start(self, choices: PathChoices, placements: Mapping[int, np.ndarray]) -> ServiceLayout:
         spec = self._spec
         self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout)
         self._hosts = [self._spawn(rank, self._reservation) for rank in range(len(self._reservation.environments))]
@@ -77,15 +75,18 @@ class Gang:
             self.status.hosts.append(host)
         await self._join()
 
-        self.placements, self.origins = dict(placements), dict(origins)
+        self.placements = dict(placements)
         machines = [host.address for host in self.status.hosts]
         seats = [Seat(machines[:rank].count(own), machines.count(own)) for rank, own in enumerate(machines)]
-        models = {layer: self._store(origin.model) for layer, origin in self.origins.items()}
+        model = self._store(self.model)
         plans = (
-            h.call("planning", Host.plan, models, spec.runtime, seats[h.rank], self.placements) for h in self._hosts
+            h.call("planning", Host.plan, model, spec.runtime, seats[h.rank], self.placements) for h in self._hosts
         )
         self._layout, *_ = await self._stages.run("planning", plans)
         await warm_up(self, choices, spec.cache_dir)
+        by_host = await self._all("reporting", Host.hashes)
+        hashes = {layer: merge_hashes(layer, (own[layer] for own in by_host)) for layer in self.model.specs}
+        self.model = self.model.as_read(hashes, spec.runtime.choices)
 
         for known, told in zip(self.status.hosts, await self._all("reporting", Host.describe), strict=True):
             known.MergeFrom(told.hosts.pop())
@@ -95,8 +96,8 @@ class Gang:
     async def open(self, options: IngressOptions, limits: Limits) -> None:
         """Has the hosts take requests. They are ready only once a step has passed through all of them."""
         spec, layout, key = self._spec, self._layout, new_key()
-        infos = tuple(origin.info for origin in self.origins.values())
-        description = Description(spec.model.name, spec.model.model_type, infos, layout.buckets, limits)
+        self._limits = limits
+        description = self.model.describe(layout.buckets, limits)
         placements, idle = {**layout.placements, **self.placements}, min(_IDLE_SECONDS, spec.step_timeout / 4)
         host_spec = HostSpec(options, description, layout.mesh, placements, len(self._hosts), key, idle)
         stage, here = "connecting", own_ip()
@@ -113,16 +114,32 @@ class Gang:
         await self.link.swap_in(self._version)
 
     async def place(self, layer: int, placement: np.ndarray) -> None:
-        await self._swap("moving experts", self.origins[layer], placement, new_weights=False)
+        """Hosts build the layer while they serve, and all swap it in at the same step."""
+        version = self._version + 1
+        await self._ask("moving experts", Host.prepare, self._store(self.model), layer, placement, version)
+        assert self.link
+        self._version = version
+        await self.link.swap_in(version)
         self.placements[layer] = placement
 
-    async def replace(self, origin: Origin, unchanged: bool) -> None:
-        """Even `unchanged` weights are read from their new origin from now on, since the old one may be deleted."""
-        layer = origin.info.layer
-        if not unchanged:
-            placement = self.placements.get(layer, self._layout.placements[layer])
-            await self._swap("reading new weights", origin, placement, new_weights=True)
-        self.origins[layer] = origin
+    async def stage(self, model: Model, layer: int) -> list[Hashes]:
+        by_host = await self._ask("reading new weights", Host.stage, self._store(model), layer)
+        if all(is_kept for _, is_kept in by_host):
+            self._staged.append(layer)
+        return [hashes for hashes, _ in by_host]
+
+    async def discard(self) -> None:
+        self._staged = []
+        await self._ask("freeing new weights", Host.discard)
+
+    def can_commit(self, version: Model) -> bool:
+        return self._staged == list(version.specs) or version.model_digest == self.model.model_digest
+
+    async def commit(self, version: Model) -> None:
+        """Even unchanged layers are read from the new files from now on, since the old ones may be deleted."""
+        changed, description = version.changed_layers(self.model), version.describe(self._layout.buckets, self._limits)
+        self.model = version
+        await self._ask("swapping new weights in", Host.commit, changed, description)
 
     async def trace(self, until: Callable[[], Awaitable[None]]) -> list[bytes]:
         try:
@@ -163,17 +180,10 @@ class Gang:
         self.link = self._reservation = None
 
     def _store(self, model: Model) -> Stored:
-        wanted = {model, *(origin.model for origin in self.origins.values())}
-        self._stored = {one: self._stored.get(one) or Stored(ray.put(one)) for one in wanted}
+        self._stored = {one: self._stored[one] for one in (model, self.model) if one in self._stored}
+        if model not in self._stored:
+            self._stored[model] = Stored(ray.put(model))
         return self._stored[model]
-
-    async def _swap(self, doing: str, origin: Origin, placement: np.ndarray, new_weights: bool) -> None:
-        """Hosts build the layer while they serve, and all swap it in at the same step."""
-        resident, version = Resident(origin.info, placement), self._version + 1
-        await self._ask(doing, Host.prepare, self._store(origin.model), resident, version, new_weights)
-        assert self.link
-        self._version = version
-        await self.link.swap_in(version)
 
     def _spawn(self, rank: int, reservation: Reservation) -> RemoteHost:
         name, bundle = f"{self._name}-rank{rank}", reservation.group.bundle_specs[rank]

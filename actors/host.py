@@ -17,14 +17,15 @@ import ray
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from moe_cluster.actors.gang_spec import Group
+from moe_cluster.calls import Description
 from moe_cluster.checkpoint import Model
+from moe_cluster.checkpoint.digest import Hashes
 from moe_cluster.monitoring.logs import LogLevel, start_logging
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime import numa
 from moe_cluster.runtime.memory import memory_in_use
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.warmup.host import Warmup
-from moe_cluster.serving.host.batch import Resident
 from moe_cluster.serving.host.engine import Devices
 from moe_cluster.serving.host.server import HostServer
 from moe_cluster.serving.host.spec import HostEndpoints, HostSpec, addresses_for
@@ -90,20 +91,18 @@ class Host:
         jax_group.join(group, process_id, self._ip)
 
     def plan(
-        self, stored: dict[int, Stored], options: RuntimeOptions, seat: numa.Seat, placements: dict[int, np.ndarray]
+        self, stored: Stored, options: RuntimeOptions, seat: numa.Seat, placements: dict[int, np.ndarray]
     ) -> ServiceLayout:
-        """`stored` has the model that each layer is read from."""
         import jax
 
         from moe_cluster.runtime.host import Runtime
 
-        models = {layer: _fetch(model.reference) for layer, model in stored.items()}
-        model, self._models = next(iter(models.values())), set(models.values())
+        model = _fetch(stored.reference)
         choices = replace(options.choices, cores=numa.settle(seat) if jax.default_backend() == "cpu" else None)
         self._runtime = runtime = Runtime(model, replace(options, choices=choices, hosts_on_machine=seat.hosts))
         runtime.require_room(moves=True)
         self._devices = runtime.sharding.mesh.local_devices
-        self._warmup = Warmup(runtime, placements, models)
+        self._warmup = Warmup(runtime, placements)
         return runtime.sharding.service_layout()
 
     def warm_up(self, method: Callable[Concatenate[Warmup, P], T], *arguments: P.args, **keywords: P.kwargs) -> T:
@@ -112,14 +111,19 @@ class Host:
 
     def progress(self) -> Progress:
         """A second thread answers this while a stage runs."""
-        return Progress(*self._warmup.progress, self._bytes_read()) if self._warmup else Progress()
+        return Progress(*self._warmup.progress, self._runtime.model.bytes_read) if self._warmup else Progress()
+
+    def hashes(self) -> dict[int, Hashes]:
+        """Of what it has loaded, by layer."""
+        assert self._warmup
+        return self._warmup.hashes
 
     def describe(self) -> pb.Replica:
         """The status of its replica, as far as this host knows it, with itself as the only host."""
         own = pb.Host(
             process_index=self._devices[0].process_index,
             devices=sorted(device.id for device in self._devices),
-            bytes_read=self._bytes_read(),
+            bytes_read=self._runtime.model.bytes_read,
             compiles=self._counter.compiles,
             cache_hits=self._counter.cache_hits,
         )
@@ -139,14 +143,21 @@ class Host:
         tune_process()
         asyncio.run(self._server.serve(parent))
 
-    def prepare(self, model: Stored, resident: Resident, version: int, new_weights: bool) -> None:
-        """Builds a layer beside the one that is served: with other weights, or else under another placement."""
-        layer, source = resident.info.layer, _fetch(model.reference)
-        if new_weights:
-            self._runtime.prepare_weights(layer, source, version)
-        else:
-            self._runtime.prepare(layer, resident.placement, version, source)
-        self._server.engine.prepared = {version: resident}
+    def prepare(self, model: Stored, layer: int, placement: np.ndarray, version: int) -> None:
+        """Builds a layer under another placement, beside the one that is served."""
+        self._runtime.prepare(layer, placement, version, _fetch(model.reference))
+        self._server.engine.prepared = {version: (layer, placement)}
+
+    def stage(self, model: Stored, layer: int) -> tuple[Hashes, bool]:
+        self._server.engine.prepared = {}
+        return self._runtime.stage(_fetch(model.reference), layer)
+
+    def discard(self) -> None:
+        self._runtime.discard()
+
+    def commit(self, layers: list[int], description: Description) -> None:
+        self._runtime.commit(layers)
+        self._server.describe_as(description)
 
     def start_trace(self) -> None:
         from moe_cluster.runtime.tracing import Trace
@@ -157,9 +168,6 @@ class Host:
         """It may be called on a host whose trace did not start."""
         trace, self._trace = self._trace, None
         return trace.finish() if trace else b""
-
-    def _bytes_read(self) -> int:
-        return sum(model.bytes_read for model in self._models)
 
     def _vitals(self) -> pb.Host:
         used, limit = memory_in_use(self._devices)

@@ -4,17 +4,19 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 
 import numpy as np
 
 from moe_cluster.actors.gang import Gang
 from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.calls import Limits
-from moe_cluster.errors import ClusterError, UnavailableError, one_line
+from moe_cluster.checkpoint import Model
+from moe_cluster.checkpoint.digest import Hashes
+from moe_cluster.errors import CheckpointError, ClusterError, ConfigError, Error, UnavailableError, one_line
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFailed
 from moe_cluster.serving.frontend.gang_link import GangLink
-from moe_cluster.serving.frontend.replica import Origin
 from moe_cluster.serving.host.spec import IngressOptions
 from moe_cluster.wire import moe_pb2 as pb
 
@@ -30,13 +32,17 @@ class Supervisor:
 
     def __init__(self, spec: GangSpec, name: str, options: IngressOptions, limits: Limits) -> None:
         self.placements: dict[int, np.ndarray] = {}
-        self.origins: dict[int, Origin] = {}  # Set them before the start.
+        self.model = spec.model  # that its hosts hold, or will
+        self.load_error = ""
+        self.changing = asyncio.Lock()
         self._spec, self._name, self._ingress = spec, name, (options, limits)
         self._state, self._generation, self._last_error = "starting", 0, ""
         self._restarts = self._earlier_steps = 0
         self._gang: Gang | None = None
         self._choices = PathChoices()
-        self._failed, self._changing = asyncio.Event(), asyncio.Lock()
+        self._failed = asyncio.Event()
+        self._has_new_model = asyncio.Event()  # since the last start began
+        self._starting: asyncio.Task[ServiceLayout] | None = None
 
     @property
     def ready(self) -> bool:
@@ -72,7 +78,8 @@ class Supervisor:
             if self._steps > steps or time.monotonic() - since > _SETTLED_SECONDS:
                 tries = 0
             while not self.ready:
-                await asyncio.sleep(_PAUSES[min(tries, len(_PAUSES) - 1)])
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._has_new_model.wait(), _PAUSES[min(tries, len(_PAUSES) - 1)])
                 tries += 1
                 try:
                     await self._start_gang()
@@ -81,14 +88,61 @@ class Supervisor:
             await on_change()
 
     async def place(self, layer: int, placement: np.ndarray) -> None:
-        async with self._changing:
-            if not await self._change(lambda gang: gang.place(layer, placement)):
-                self.placements = self.placements | {layer: placement}
+        """If the hosts are down, the next ones start with it, or catch up with it."""
+        async with self.changing:
+            while (gang := self._gang) and self.ready:
+                try:
+                    return await gang.place(layer, placement)
+                except UnavailableError as error:
+                    self._fail(gang, str(error))
+            self.placements = self.placements | {layer: placement}
+        return None
 
-    async def replace(self, origin: Origin, unchanged: bool) -> None:
-        async with self._changing:
-            if not await self._change(lambda gang: gang.replace(origin, unchanged)):
-                self.origins = self.origins | {origin.info.layer: origin}
+    async def stage(self, model: Model, layer: int) -> list[Hashes]:
+        gang = self._gang
+        if not (gang and self.ready):
+            raise UnavailableError("the hosts are restarting")
+        try:
+            return await gang.stage(model, layer)
+        except UnavailableError as error:
+            self._fail(gang, str(error))
+            raise
+
+    async def discard(self) -> None:
+        if self._gang and self.ready:
+            with suppress(Error):  # Lost hosts hold nothing.
+                await self._gang.discard()
+
+    async def commit(self, version: Model) -> None:
+        gang, self.model, self.load_error = self._gang, version, ""
+        if not (gang and self.ready):
+            self._has_new_model.set()
+            if self._starting:
+                self._starting.cancel()
+            return
+        if not gang.can_commit(version):
+            log.warning("%s has not kept the new weights, so its successor loads them", self._gang_name)
+            self._has_new_model.set()
+            self._end(gang, "the hosts are loading new weights")
+            return
+        swapping = asyncio.create_task(gang.commit(version))
+        while not swapping.done():
+            await asyncio.wait([swapping], timeout=0.1)
+            if gang.link and gang.link.silent:  # Every other replica's calls are waiting for this one.
+                self._fail(gang, "a host fell silent while new weights were swapped in")
+        if error := swapping.exception():  # Some of its hosts may hold a part of each version.
+            self._fail(gang, one_line(error))
+
+    async def reload(self, model: Model) -> None:
+        """Before the service opens. Returns once new hosts have read `model`."""
+        await self.commit(model)
+        while not self.ready:
+            if self.load_error:
+                raise CheckpointError(self.load_error)
+            await asyncio.sleep(0.1)
+
+    def restart(self, reason: str) -> None:
+        self._fail(self._gang, reason)
 
     async def trace(self, until: Callable[[], Awaitable[None]]) -> list[bytes]:
         assert self._gang
@@ -122,54 +176,52 @@ class Supervisor:
         return f"{self._name}-generation{self._generation}"
 
     async def _start_gang(self) -> ServiceLayout:
+        """A start that a commit has overtaken is given up for one with the new weights."""
+        task = asyncio.current_task()
         while True:
             self._generation += 1
-            self._gang = gang = Gang(self._spec, self._gang_name, self._fail)
+            self._has_new_model.clear()
+            self._gang = gang = Gang(self._spec, self.model, self._gang_name, self._fail)
+            self._starting = asyncio.create_task(self._open(gang))
             try:
-                layout = await gang.start(self._choices, self.placements, self.origins)
-                await gang.open(*self._ingress)
-                await self._catch_up(gang)
+                return await self._starting
             except BaseException as error:
                 gang.end("the hosts could not start")
+                if self._has_new_model.is_set() and not (task and task.cancelling()):
+                    continue
+                if isinstance(error, CheckpointError | ConfigError):
+                    self.load_error = one_line(error)
                 if not isinstance(error, PathFailed):
                     raise
                 self._note(error, "could not start")  # and the next generation may do without that path
-            else:
-                self._failed.clear()
-                self._state, self.placements, self.origins = "ready", gang.placements, gang.origins
-                log.info("%s is ready, with kernel %s", self._gang_name, gang.status.kernel)
-                return layout
 
-    async def _change(self, change: Callable[[Gang], Awaitable[None]]) -> bool:
-        """Returns False if the hosts are down. The next ones then start with the change, or catch up with it."""
-        while (gang := self._gang) and self.ready:
-            try:
-                await change(gang)
-                return True
-            except UnavailableError as error:
-                self._fail(gang, str(error))
-        return False
-
-    async def _catch_up(self, gang: Gang) -> None:
-        """Makes the changes that were asked for while it was starting."""
-        while True:
-            if stale := [origin for n, origin in self.origins.items() if gang.origins[n] is not origin]:
-                await gang.replace(stale[0], unchanged=False)
-            elif behind := [n for n, wanted in self.placements.items() if gang.placements.get(n) is not wanted]:
-                await gang.place(behind[0], self.placements[behind[0]])
-            elif gang.link is None or gang.link.failure:
-                raise HostDied("a host died as the gang became ready")
-            else:
-                return
+    async def _open(self, gang: Gang) -> ServiceLayout:
+        layout = await gang.start(self._choices, self.placements)
+        await gang.open(*self._ingress)
+        # Experts may have been moved while it was starting.
+        while behind := [n for n, wanted in self.placements.items() if gang.placements.get(n) is not wanted]:
+            await gang.place(behind[0], self.placements[behind[0]])
+        if gang.link is None or gang.link.failure:
+            raise HostDied("a host died as the gang became ready")
+        self._failed.clear()
+        self._state, self.load_error = "ready", ""
+        self.placements, self.model = gang.placements, gang.model
+        log.info("%s is ready, with kernel %s", self._gang_name, gang.status.kernel)
+        return layout
 
     def _fail(self, gang: Gang | None, reason: str) -> None:
         """News of an earlier generation is ignored."""
         if gang is None or gang is not self._gang or gang.link is None:
             return
         if self.ready:
-            self._earlier_steps = self._steps
-            self._state, self._restarts = "restarting", self._restarts + 1
+            self._restarts += 1
             self._note(reason, "has failed")
+        self._end(gang, reason)
+
+    def _end(self, gang: Gang, reason: str) -> None:
+        if self.ready:
+            self._earlier_steps = self._steps
+            self._state = "restarting"
             self._failed.set()
         gang.end(reason)
 

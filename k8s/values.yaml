@@ -27,8 +27,10 @@ tokens:
   secret: "" # with the keys `token`, `admin-token` and `ray-token`. By default RELEASE-tokens, made at random
 
 tls:
-  secret: "" # with the keys `tls.crt` and `tls.key`
+  secret: "" # with the keys `tls.crt` and `tls.key`. By default RELEASE-tls, which the chart makes
   mutual: false # also require a client certificate, signed by the Secret's `ca.crt`
+  plaintextRows: false # rows travel unencrypted, which feeds more of a slice. Tokens never do
+  insecure: false # no TLS at all, as behind a service mesh that has its own
 
 service:
   type: ClusterIP

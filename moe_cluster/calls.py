@@ -1,8 +1,9 @@
 """What a caller sees: the description of the layers, and the rules for a forward call. Shared by every way in."""
 
+import dataclasses
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -15,6 +16,7 @@ from moe_cluster.spec import SOURCES, LayerSpec, Routing, Source
 
 RowLayout = list[tuple[int, np.dtype]]  # the width and dtype of each of a `Call`'s arrays
 
+SAMPLED_ITEMS = 32  # in a `TensorSample`
 REQUEST_OVERHEAD = 2048  # bytes that a request counts for besides its own, so that tiny ones are bounded too
 
 _FLOAT32, _INT32 = np.dtype(np.float32), np.dtype(np.int32)
@@ -40,9 +42,11 @@ class LayerInfo:
     dtype: str  # in which it computes
     weight_format: str
     router_fingerprint: str  # empty for random weights
-    weights_digest: str = ""  # of the router, experts and shared expert as served
-    checkpoint_digest: str = ""  # `FORMATS:DIGEST[:ADAPTER]` of the routed experts as stored; empty if random
+    weights_digest: str = ""  # of every byte as it is served, and every setting that changes an answer
+    checkpoint_digest: str = ""  # `FORMATS:DIGEST[:ADAPTER]` of a sample of the stored experts; empty if random
     latent: int = 0  # if above 0, the size of the rows that go with `topk_ids`, and of their answers
+    experts_digest: str = ""  # of every byte of the routed experts as they are served, and of nothing else
+    activation_settings: str = ""
 
     @property
     def router_outputs(self) -> int:
@@ -63,6 +67,7 @@ class LayerInfo:
             dtype=spec.dtype,
             weight_format=str(experts.formats),
             router_fingerprint=fingerprint,
+            activation_settings=f"alpha {experts.activation.alpha:g} and limit {experts.activation.limit:g}",
             latent=spec.latent.size if spec.latent else 0,
         )
 
@@ -79,14 +84,50 @@ class Limits:
 
 
 @dataclass(frozen=True)
+class TensorSample:
+    """A few values from the middle of a tensor."""
+
+    name: str  # LAYER.NAME_WITHIN_IT; LAYER.router for a served layer's; or the last two words of another's
+    dtype: str  # as safetensors names it
+    shape: tuple[int, ...]
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The checkpoint and adapter that were opened. It shows whether someone else has the rest of this model."""
+
+    source: str = ""  # a folder with its links followed, a URL, or a Hugging Face name. Empty for random weights.
+    revision: str = ""
+    adapter: str = ""
+    adapter_digest: str = ""
+    engine_needs_adapter: bool = False
+    samples: tuple[TensorSample, ...] = dataclasses.field(default=(), repr=False)  # without the adapter
+
+    @property
+    def label(self) -> str:
+        return f"{self.source}@{self.revision}" if self.revision else self.source or "random weights"
+
+    def __str__(self) -> str:
+        return f"{self.label} with the adapter {self.adapter}" if self.adapter else self.label
+
+
+@dataclass(frozen=True)
 class Description:
     model: str
     model_type: str
     layers: tuple[LayerInfo, ...]
     buckets: tuple[int, ...]  # a step is padded to one of these token counts; a larger request takes several steps
     limits: Limits | None = None  # None in this process
-    model_fingerprint: str = ""  # the same for all services of one model, whichever of its layers they hold
-    earlier_fingerprints: tuple[str, ...] = ()  # of the models that it served before its latest updates
+    model_fingerprint: str = ""  # the same for all services of one origin, whichever of its layers they hold
+    model_digest: str = ""  # of every layer's `weights_digest`
+    origin: Origin = Origin()
+    updating: bool = False  # A commit is under way, so other front-ends may differ from this one for a moment.
+
+    @property
+    def version(self) -> int:
+        """As much of the model's digest as every reply carries."""
+        return int(self.model_digest[:8] or "0", 16)
 
     def layer(self, number: int) -> LayerInfo:
         for info in self.layers:
@@ -124,7 +165,7 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, x: Any, *routing: Any) -> "Inputs":
         """From arrays of any kind."""
-        rest = (None if a is None else to_numpy(field, a) for field, a in zip(cls._fields[1:], routing, strict=True))
+        rest = (None if a is None else to_numpy(name, a) for name, a in zip(cls._fields[1:], routing, strict=True))
         return cls(to_numpy("x", x), *rest)
 
     @property
@@ -223,6 +264,11 @@ def check_ids(ids: np.ndarray, info: LayerInfo, first_token: int = 0) -> None:
         expected = f"ids from 0 to {info.router_outputs - 1}, or -1 to skip"
         token = first_token + row
         raise InvalidArgumentError(f"topk_ids: expected {expected}, got {ids[row, column]} for token {token}")
+
+
+def digest_model(digests: Mapping[int, str]) -> str:
+    """From each layer's."""
+    return hashlib.sha256(repr(sorted(digests.items())).encode()).hexdigest()[:16]
 
 
 def router_fingerprint(weight: np.ndarray) -> str:

@@ -59,14 +59,14 @@ class InternalError(Error):
 
 
 class WeightsChangedError(Error):
-    """The request was pinned to other weights than those that are served now."""
+    """The request was pinned to other weights than those that are served now, or its pass began with others."""
 
     code = "FAILED_PRECONDITION"
 
     @classmethod
     def of(cls, layer: int, pinned: str, served: str) -> "WeightsChangedError":
         found = f"layer {layer} is served with weights {served or 'that have no digest'}, not the pinned {pinned!r}"
-        return cls(f"{found}; call the client's pin(), or restart the engine, to accept them")
+        return cls(f"{found}; to accept them, call the client's pin(). An engine needs its own half of them too")
 
 
 class ConfigError(Error, ValueError):

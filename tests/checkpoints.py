@@ -8,6 +8,8 @@ import transformers
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from moe_cluster.spec import Choices
+
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _SMALL = {
     "vocab_size": 96,
@@ -144,3 +146,8 @@ def randomise_as_mxfp4(folder):
     edit_tensors(folder, edit)
     kept = ["model.layers.*.self_attn", "model.layers.*.mlp.router", "model.embed_tokens", "lm_head"]
     edit_config(folder, quantization_config={"quant_method": "mxfp4", "modules_to_not_convert": kept})
+
+
+def digest_of(model, layer):
+    """As a host that held the whole layer would give it."""
+    return model.as_read({layer: model.read_hashes(layer)}, Choices()).digest(layer)

@@ -5,6 +5,9 @@
 
 {{- define "moe.tokens" }}{{ .Values.tokens.secret | default (printf "%s-tokens" .Release.Name) }}{{ end }}
 
+{{/* Named after the tokens' Secret, so that releases which share their tokens share their certificate too. */}}
+{{- define "moe.tls" }}{{ .Values.tls.secret | default (printf "%s-tls" (include "moe.tokens" . | trimSuffix "-tokens")) }}{{ end }}
+
 {{/* On everything. Not app.kubernetes.io/name, which on Ray's pods is KubeRay's to set. */}}
 {{- define "moe.labels" -}}
 app.kubernetes.io/part-of: moe-cluster

@@ -29,6 +29,9 @@
 {{- if and .Values.tls.mutual (not .Values.tls.secret) }}
   {{- fail "tls.mutual needs tls.secret" }}
 {{- end }}
+{{- if and .Values.tls.insecure .Values.tls.secret }}
+  {{- fail "set tls.secret or tls.insecure, not both" }}
+{{- end }}
 {{- /* Beyond that KubeRay shortens the name of the head's Service, and the pods would look for the wrong one. */}}
 {{- if not (regexMatch "^[a-z][a-z0-9-]{0,36}$" .Release.Name) }}
   {{- fail "the release's name must start with a letter, and be at most 37 letters, digits and hyphens" }}

@@ -62,6 +62,7 @@ spec:
             {{- else }}
             - --tpu={{ .Values.tpu }}
             {{- end }}
+            - --group={{ .Release.Name }}
             - --listen=0.0.0.0
             - --port=50051
             - --health-port=50052
@@ -72,15 +73,20 @@ spec:
             {{- if or .Values.cache.bucket .Values.cache.claim }}
             - --cache-dir=/cache
             {{- end }}
-            {{- with int .Values.spareSlots }}
-            - --spare-slots={{ . }}
-            {{- end }}
-            {{- if .Values.tls.secret }}
+            {{- if .Values.tls.insecure }}
+            - --insecure
+            {{- else }}
             - --tls-cert=/tls/tls.crt
             - --tls-key=/tls/tls.key
             {{- end }}
+            {{- if .Values.tls.plaintextRows }}
+            - --plaintext-rows
+            {{- end }}
             {{- if .Values.tls.mutual }}
             - --tls-client-ca=/tls/ca.crt
+            {{- end }}
+            {{- with int .Values.spareSlots }}
+            - --spare-slots={{ . }}
             {{- end }}
             {{- range .Values.extraArgs }}
             {{- /* Helm reads a number as a float, and would print a large one with an exponent. */}}
@@ -127,14 +133,14 @@ spec:
           resources: {{ toJson .Values.frontEnd.resources }}
           volumeMounts:
             {{- include "moe.mounts" $pod | nindent 12 }}
-            {{- if .Values.tls.secret }}
+            {{- if not .Values.tls.insecure }}
             - {name: tls, mountPath: /tls, readOnly: true}
             {{- end }}
       volumes:
         {{- include "moe.volumes" $pod | nindent 8 }}
-        {{- with .Values.tls.secret }}
+        {{- if not .Values.tls.insecure }}
         - name: tls
-          secret: {secretName: {{ quote . }}, defaultMode: 288} # 0440
+          secret: {secretName: {{ include "moe.tls" . | quote }}, defaultMode: 288} # 0440
         {{- end }}
 ---
 apiVersion: policy/v1

@@ -3,7 +3,6 @@
 A tensor for an MoE block is either applied exactly or refused. The others, such as attention's, are the engine's.
 """
 
-import hashlib
 import json
 import logging
 import math
@@ -11,6 +10,8 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
+
+import xxhash
 
 from moe_cluster.checkpoint.config import Config, read_json
 from moe_cluster.checkpoint.family import Names
@@ -27,10 +28,12 @@ log = logging.getLogger(__name__)
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _MERGE_IT = "merge it with PEFT's merge_and_unload, and serve the result"
 _FLOATS = ("F32", "F16", "BF16")
-_SAMPLED_VALUES = 2048
+_PIECE = 16 << 20  # bytes that are hashed at a time
+_B_LAYOUT, _UNSLOTH_DETAIL = "lora_B_layout", "unsloth_fused_expert_lora"
+_AS_PEFT, _BY_EXPERT = "rank_major", "grouped_by_expert"
 
-_IN_A_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.(.*)")
-_OTHER_TOWERS = re.compile(r"mtp|nextn|draft|vis[iu]|audio|speech|talker|encoder")
+IN_A_LAYER = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)\.(.*)")
+OTHER_TOWERS = re.compile(r"mtp|nextn|draft|vis[iu]|audio|speech|talker|encoder")
 _FACTOR = re.compile(r"(.*?)((?:\.base_layer)*)\.lora_([AB])\.weight")
 _ROUTED = re.compile(r"(?:^|(?<!attention)\.)(?:experts|(?:block_sparse_moe|mlp)\.(?:in|out)put_linear)\.")
 # Names that only an MoE block has. One under an unknown block's name is then refused, and not ignored.
@@ -41,8 +44,10 @@ _ROUTERS = ("gate", "router", "router.layer")
 _PROJECTIONS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 
 # Settings that are applied, or that only say which tensors there are or how they were trained. Any other must be off.
+_APPLIED = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 _UNDERSTOOD = {
-    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora", "init_lora_weights"),
+    *(*_APPLIED, "peft_type", "init_lora_weights"),
+    *(_B_LAYOUT, _UNSLOTH_DETAIL, "unsloth_training_method", "unsloth_load_in_4bit"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *("modules_to_save", "bias", "trainable_token_indices", "ensure_weight_tying", "lora_dropout", "eva_config"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
@@ -71,8 +76,8 @@ class Adapter:
         # By layer, each tensor under its name within the layer. Those of no layer are under -1.
         self.layers: dict[int, dict[str, Tensor]] = defaultdict(dict)
         for name in self.tensors.files:
-            found = _IN_A_LAYER.search(name)
-            if not _OTHER_TOWERS.search(name[: found.start()] if found else name):
+            found = IN_A_LAYER.search(name)
+            if not OTHER_TOWERS.search(name[: found.start()] if found else name):
                 self.layers[int(found[1]) if found else -1][found[2] if found else name] = self.tensors[name]
 
     @classmethod
@@ -85,15 +90,49 @@ class Adapter:
         """Those whose routed experts it changes."""
         return sorted(layer for layer, tensors in self.layers.items() if any(map(is_routed, tensors)))
 
-    def digest(self, layer: int) -> str:
-        """Names its part in a layer, by its scales and the first rows of each tensor. An engine can work it out too."""
-        scales = [self.config.get(key) or None for key in ("lora_alpha", "alpha_pattern", "use_rslora")]
-        digest = hashlib.sha256(json.dumps(scales, sort_keys=True).encode())
-        for name, tensor in sorted(self.layers.get(layer, {}).items()):
-            if tensor.dtype in _FLOATS and (size := math.prod(tensor.shape)):
-                first = slice(max((_SAMPLED_VALUES, *tensor.shape[-1:])))
-                digest.update(name.encode() + self.tensors.read(tensor, (1, 1, size), (0, slice(1), first)).tobytes())
-        return digest.hexdigest()[:16]
+    @property
+    def is_for_engines_too(self) -> bool:
+        return not all(is_routed(name) for tensors in self.layers.values() for name in tensors)
+
+    def digest(self) -> str:
+        """Of every byte of its tensors, and of the settings that say how to apply them. It reads the whole file."""
+        settings = {key: self.config.get(key) or None for key in _APPLIED}
+        digest = xxhash.xxh3_64(json.dumps([settings, self.b_layouts()], sort_keys=True).encode())
+        for name in sorted(self.tensors.files):
+            tensor = self.tensors[name]
+            digest.update(repr((name, tensor.dtype, tensor.shape)).encode())
+        store, end = self.tensors.store, self.tensors.store.size(WEIGHTS) or 0
+        for start in range(min((self.tensors[name].start for name in self.tensors.files), default=end), end, _PIECE):
+            digest.update(store.read(WEIGHTS, start, min(start + _PIECE, end)))
+        return digest.hexdigest()
+
+    def b_layouts(self) -> dict[str, object]:
+        """How Unsloth says that it packed `lora_B`, by fused parameter. An entry for "" stands for all others."""
+        layouts: dict[str, object] = {}
+        for source in (self.config.get("auto_mapping"), self.config.values):
+            if not isinstance(source, dict):
+                continue
+            if source.get("unsloth_fixed") and self.config.get("target_parameters"):
+                layouts[""] = None  # It has used both layouts without saying which.
+            if _B_LAYOUT in source:
+                layouts[""] = source[_B_LAYOUT]
+            try:
+                parameters = source.get(_UNSLOTH_DETAIL, {}).get("parameters", {})
+                layouts |= {name: entry[_B_LAYOUT] for name, entry in parameters.items()}
+            except (AttributeError, KeyError, TypeError):
+                raise self.config.error(f"{_UNSLOTH_DETAIL} must give each parameter's {_B_LAYOUT}") from None
+        return layouts
+
+    def is_b_by_expert(self, parameter: str) -> bool:
+        layouts = self.b_layouts()
+        layout = layouts.get(parameter, layouts.get("", _AS_PEFT))
+        if layout not in (_AS_PEFT, _BY_EXPERT):
+            raise self.config.error(
+                f"Unsloth saved this adapter, and its lora_B layout for {parameter} is {layout or 'not recorded'}; "
+                f'add "{_B_LAYOUT}": "{_BY_EXPERT}", as Unsloth packed it from February 2026 to 2026.9.5, or '
+                f'"{_AS_PEFT}" if it was trained with UNSLOTH_MOE_LORA_MERGED=1 or by PEFT\'s own forward'
+            )
+        return layout == _BY_EXPERT
 
     def changes(self, base: Tensors, names: Names, layer: int, stored: StoredLayer, spec: LayerSpec) -> Changes:
         matcher = _Matcher(self, base, names, stored, spec, Changes())
@@ -208,7 +247,7 @@ class _Matcher:
                 self._replace(rest.replace(".base_layer", ""), tensor)
         stacks, stack_modules = [], {stack.rpartition(".")[0] for both in self.names.stacks for stack in both}
         for (module, _), both in factors.items():
-            if len(both) != 2 or any(len(tensor.shape) != 2 for tensor in both.values()):
+            if len(both) != 2 or len(both["A"].shape) != 2 or len(both["B"].shape) not in (2, 3):
                 raise self._refuse(next(iter(both.values())), "is not one of two matrices, lora_A and lora_B")
             pair = _Pair(module, both["A"], both["B"])
             if module in (*stack_modules, "experts"):
@@ -301,10 +340,12 @@ class _Matcher:
         named = any(f".{full}".endswith(f".{name}") for name in self.adapter.config.items("target_parameters") or ())
         rank, scale = self.adapter.rank_and_scale(full if named or experts > 1 else pair.target)
         outputs, inputs = shape[::-1] if flipped else shape
-        for tensor, wanted in ((pair.a, (rank * experts, inputs)), (pair.b, (outputs, rank * experts))):
+        by_expert = experts > 1 and rank > 1 and self.adapter.is_b_by_expert(parameter)
+        b_shape = (outputs, experts, rank) if by_expert and len(pair.b.shape) == 3 else (outputs, rank * experts)
+        for tensor, wanted in ((pair.a, (rank * experts, inputs)), (pair.b, b_shape)):
             if tensor.shape != wanted:
                 raise self._misfit(tensor, list(wanted))
-        return LowRank(pair.a, pair.b, scale, experts, flipped)
+        return LowRank(pair.a, pair.b, scale, experts, flipped, by_expert)
 
     def _stored_tensor(self, name: str, cause: Tensor) -> Tensor:
         """Any of the block's but the routed experts', whose layout in a file may not be the one that PEFT saw."""
@@ -318,7 +359,7 @@ class _Matcher:
     def _spellings(self, name: str) -> Iterator[str]:
         """What the checkpoint may call a tensor. transformers renames some blocks and routers when it loads them."""
         known = self.stored.experts[0].down.values.tensor.name
-        in_layer = _IN_A_LAYER.search(known)
+        in_layer = IN_A_LAYER.search(known)
         stem = known[: in_layer.start(2)] if in_layer else ""
         module, _, leaf = name.rpartition(".")
         routers = (*self.names.routers, *_ROUTERS)

@@ -15,6 +15,8 @@ def first_difference(old: Mapping[int, LayerSpec], new: Mapping[int, LayerSpec])
 
 
 def _differences(path: str, old: object, new: object) -> Iterator[str]:
+    if isinstance(old, WeightFormat) and isinstance(new, WeightFormat) and not (old.quantised or new.quantised):
+        return  # An adapter widens them.
     if is_dataclass(old) and type(old) is type(new) and not isinstance(old, WeightFormat):
         for field in fields(old):
             yield from _differences(f"{path}.{field.name}", getattr(old, field.name), getattr(new, field.name))

@@ -1,118 +1,183 @@
-"""Names a layer's weights by their values: all of the router and the biases, and a sample of every matrix."""
+"""Names a layer by every byte of its weights as they are read, and by every setting that changes its answers.
 
+No host reads a whole layer, and meshes cut it in different places. So an expert is hashed in strips of its width, by
+whichever hosts read each one, and the layer's digest is that of all the strips' hashes.
+"""
+
+import dataclasses
 import hashlib
-from collections.abc import Iterator
-from dataclasses import replace
-from typing import NamedTuple
+import json
+import math
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
-import ml_dtypes
 import numpy as np
+import xxhash
 
-from moe_cluster.checkpoint.layout import StoredExpert
-from moe_cluster.checkpoint.matrices import StoredMatrix
-from moe_cluster.checkpoint.quantize import encode
-from moe_cluster.checkpoint.readers import CheckpointReader
-from moe_cluster.formats import WeightFormat
+from moe_cluster.errors import CheckpointError
+from moe_cluster.formats import round_up
 from moe_cluster.spec import ExpertSpec, LayerSpec
+from moe_cluster.weights import Expert, LayerReader, RouterWeights
 
-# Of each matrix. A change to 1% of a matrix's values, chosen at random, escapes with a chance of 1e-9.
-SAMPLED_VALUES = 2048
-_LEAST_LINES = 2
+# uint64: the router's hash, then a row for each expert, then one for any shared expert. 0 stands for "not read".
+# A row begins with the hash of what all of an expert's strips share, such as the down projection's bias.
+Hashes = np.ndarray
 
-
-class Digests(NamedTuple):
-    weights: str  # of what is served: after an adapter, `--dtype` and `--quantize`
-    checkpoint: str  # `FORMATS:DIGEST` of the routed experts as they are stored, for an engine to compare with its own
-
-
-class _Projection(NamedTuple):
-    """Where a gate, up or down projection lies in a stored matrix, which may hold another projection too."""
-
-    matrix: StoredMatrix
-    outputs: range
-    inputs: int
-    served: WeightFormat
+_STRIP = 16  # of the width. A shard that begins or ends within a strip reads the whole of it.
+_READERS = 8
 
 
-def digest_layer(reader: CheckpointReader, transposed: bool) -> Digests:
-    """`transposed` says that the family's float experts usually lie `[inputs, outputs]` in their files."""
-    spec, stored = reader.spec, reader.stored
-    served, checkpoint, stored_formats = hashlib.sha256(), hashlib.sha256(), set()
-    for array in vars(reader.router()).values():
-        served.update(b"-" if array is None else _short_hash(array.astype(np.float32, copy=False).tobytes()))
-    for members, expert_spec in ((stored.experts, spec.experts), ([stored.shared], spec.shared)):
-        if expert_spec is None:
-            continue
-        routed = members is stored.experts
-        for number, member in enumerate(filter(None, members)):
-            for which, projection in enumerate(_projections(member, expert_spec)):
-                sample, *bias = _sample(reader, projection, member.index, 3 * number + which, transposed and routed)
-                hashes = [_hash(values) for values in (sample, *bias)]
-                if routed:
-                    stored_formats.add(projection.matrix.format)
-                    checkpoint.update(b"".join(coarse for coarse, _ in hashes))
-                if replace(projection.matrix.format, reordered=False) != replace(projection.served, reordered=False):
-                    hashes[0] = _hash(encode(sample.astype(np.float32), projection.served).decode())
-                served.update(b"".join(map(b"".join, hashes)))
-    formats = "+".join(sorted(set(map(_comparable, stored_formats))))
-    return Digests(served.hexdigest()[:16], f"{formats}:{checkpoint.hexdigest()[:16]}")
+class HashingReader:
+    """A `LayerReader` that hashes what it passes on. It raises `CheckpointError` if that differs from `known`."""
+
+    def __init__(self, reader: LayerReader, spec: LayerSpec, known: Hashes | None, files: str) -> None:
+        self._reader = reader
+        self._spec = spec
+        self._known = known
+        self._files = files
+        self._row = _row_length(spec.experts)
+        self._shared_at = 1 + spec.num_experts * self._row
+        self.hashes = np.zeros(self._shared_at + (_row_length(spec.shared) if spec.shared else 0), np.uint64)
+
+    def router(self) -> RouterWeights[np.ndarray]:
+        router = self._read(self._reader.router)
+        self._note(0, [_hash(_as_bytes(vars(router).values()))])
+        return router
+
+    def expert(self, index: int, width: slice) -> Expert:
+        return self._strips(partial(self._reader.expert, index), self._spec.experts, width, 1 + index * self._row)
+
+    def shared(self, width: slice) -> Expert:
+        assert self._spec.shared
+        return self._strips(self._reader.shared, self._spec.shared, width, self._shared_at)
+
+    def read_all(self) -> Hashes:
+        spec = self._spec
+
+        def read_expert(index: int) -> None:
+            self.expert(index, slice(0, spec.experts.width))
+
+        self.router()
+        if spec.shared:
+            self.shared(slice(0, spec.shared.width))
+        with ThreadPoolExecutor(_READERS) as pool:
+            list(pool.map(read_expert, range(spec.num_experts)))
+        return self.hashes
+
+    def _strips(self, read: Callable[[slice], Expert], spec: ExpertSpec, width: slice, row: int) -> Expert:
+        strip = _strip_width(spec)
+        start, stop = width.start // strip * strip, min(round_up(width.stop, strip), spec.width)
+        expert = self._read(partial(read, slice(start, stop)))
+        common, cuts = _cut(expert, strip)
+        self._note(row, [_hash(common)])
+        self._note(row + 1 + start // strip, [_hash(runs) for runs in zip(*cuts, strict=True)])
+        if (start, stop) == (width.start, width.stop):
+            return expert
+        return expert.part(slice(width.start - start, width.stop - start))
+
+    def _read(self, read: Callable[[], Any]) -> Any:
+        try:
+            return read()
+        except CheckpointError as error:
+            if self._known is None:
+                raise
+            raise changed(self._files, str(error).partition(";")[0]) from None  # It was sound when it was first read.
+
+    def _note(self, start: int, hashes: list[int]) -> None:
+        place = slice(start, start + len(hashes))
+        self.hashes[place] = hashes
+        if self._known is not None and self._known[place].tolist() != hashes:
+            raise changed(self._files, "its weights differ from those that are served")
 
 
-def digest_random_layer(spec: LayerSpec, layer: int) -> Digests:
-    """Random weights follow from the layer's number, shapes and formats."""
-    experts = [expert and (expert.width, expert.bias, str(expert.formats)) for expert in (spec.experts, spec.shared)]
-    router = spec.routing.router_bias, spec.routing.selection_bias, spec.shared_gate
-    name = repr(("random", layer, spec.hidden, spec.num_experts, experts, router))
-    return Digests(hashlib.sha256(name.encode()).hexdigest()[:16], "")
+def merge_hashes(layer: int, by_host: Iterable[Hashes]) -> Hashes:
+    """A whole layer's, from what each host has read of it."""
+    tables = np.stack(list(by_host))
+    whole = tables.max(axis=0)
+    if ((tables != whole) & (tables != 0)).any():
+        remedy = "give every host the same files, and do not write to them while they are read"
+        raise CheckpointError(f"the hosts have read different weights for layer {layer}; {remedy}")
+    assert whole.all(), f"a part of layer {layer} was read by no host"
+    return whole
 
 
-def _projections(expert: StoredExpert, spec: ExpertSpec) -> tuple[_Projection, ...]:
-    width, formats, hidden = spec.width, spec.formats, expert.down.shape[0]
-    gate, up = range(width), range(width, 2 * width) if expert.up is expert.gate else range(width)
-    if expert.interleaved:
-        gate, up = range(0, 2 * width, 2), range(1, 2 * width, 2)
-    return (
-        *([_Projection(expert.gate, gate, hidden, formats.gate)] if expert.gate else []),
-        _Projection(expert.up, up, hidden, formats.up),
-        _Projection(expert.down, range(hidden), width, formats.down),
-    )
+def digest_layer(hashes: Hashes, spec: LayerSpec, rounding: str) -> str:
+    settings = json.dumps([_settings(spec), rounding], sort_keys=True)
+    return hashlib.sha256(settings.encode() + hashes.astype("<u8").tobytes()).hexdigest()[:16]
 
 
-def _sample(
-    reader: CheckpointReader, projection: _Projection, index: int, turn: int, transposed: bool
-) -> Iterator[np.ndarray]:
-    """A run of whole rows (or columns) that costs one short read, then any bias. `turn` says where the run starts."""
-    matrix, outputs, inputs, _ = projection
-
-    def run(lines: int, length: int) -> slice:
-        count = min(lines, max(_LEAST_LINES, -(-SAMPLED_VALUES // length)))
-        start = turn * 7919 % (lines - count + 1)
-        return slice(start, start + count)
-
-    by_columns = transposed and not matrix.format.quantised
-    rows = outputs if by_columns else outputs[run(len(outputs), inputs)]
-    columns = run(inputs, len(outputs)) if by_columns else slice(0, inputs)
-    part = reader.tensors, index, slice(rows[0], rows[-1] + 1), columns
-    values = (matrix.read(*part).decode() if matrix.format.quantised else matrix.values.read(*part))[:: rows.step]
-    yield values.T if by_columns else values
-    if (bias := matrix.read_bias(reader.tensors, index, slice(outputs[0], outputs[-1] + 1))) is not None:
-        yield bias[:: outputs.step]
+def digest_experts(hashes: Hashes, spec: LayerSpec) -> str:
+    """Of the routed experts' bytes alone, which is all that an engine does not hold itself."""
+    routed = hashes[1 : 1 + spec.num_experts * _row_length(spec.experts)]
+    return xxhash.xxh3_64_hexdigest(routed.astype("<u8").tobytes())
 
 
-def _hash(values: np.ndarray) -> tuple[bytes, bytes]:
-    """Of the values rounded to bfloat16; and of the exact values, where they differ from those."""
-    rounded = values.astype(ml_dtypes.bfloat16, copy=False)
-    coarse = _short_hash(rounded.tobytes())
-    if rounded is values or (exact := values.astype(np.float32).tobytes()) == rounded.astype(np.float32).tobytes():
-        return coarse, b""
-    return coarse, _short_hash(exact)
+def changed(files: str, evidence: str) -> CheckpointError:
+    remedy = "put the old file back as it was, or serve the new one with `moe-cluster update` or a restart"
+    return CheckpointError(f"{files}: it has changed since the model was opened ({evidence}); {remedy}")
 
 
-def _short_hash(data: bytes) -> bytes:
-    """SHA-1 is about twice as quick as SHA-256. A sample is no defence against a forger in any case."""
-    return hashlib.sha1(data, usedforsecurity=False).digest()
+def _settings(value: Any) -> Any:
+    """Without the fields that have their defaults, so that a new field leaves the digests as they were."""
+    if dataclasses.is_dataclass(value):
+        given = [field.name for field in dataclasses.fields(value) if getattr(value, field.name) != field.default]
+        return {name: _settings(getattr(value, name)) for name in given}
+    return float(value) if type(value) is int else value  # A config may say 2 or 2.0.
 
 
-def _comparable(format: WeightFormat) -> str:
-    """A float32 checkpoint and its bfloat16 copy give one checkpoint digest. Other roundings cannot be compared."""
-    return "bfloat16" if format.element == "float32" else str(format)
+def _strip_width(spec: ExpertSpec) -> int:
+    return math.lcm(_STRIP, spec.formats.down.block or 1)
+
+
+def _row_length(spec: ExpertSpec) -> int:
+    return 1 + math.ceil(spec.width / _strip_width(spec))
+
+
+def _cut(expert: Expert, strip: int) -> tuple[list[memoryview], list[list[memoryview]]]:
+    """The arrays that all strips share, and the strips of each other array."""
+    down = expert.down
+    common = [expert.down_bias, down.factors]
+    by_row = [expert.gate_bias, expert.up_bias]
+    for matrix in filter(None, (expert.gate, expert.up)):
+        common.append(matrix.order)
+        by_row += matrix.values, matrix.scales, matrix.zero_points, matrix.factors
+    cuts = [_row_strips(array, strip) for array in by_row if array is not None]
+    cuts.append(_column_strips(down.values, strip // down.format.per_item))
+    grids = [grid for grid in (down.scales, down.zero_points) if grid is not None]
+    if down.format.block:
+        cuts += [_column_strips(grid, strip // down.format.block) for grid in grids]
+    else:
+        common += grids
+    return _as_bytes(common), cuts
+
+
+def _row_strips(array: np.ndarray, rows: int) -> list[memoryview]:
+    (data,) = _as_bytes([array])
+    size = rows * len(data) // len(array)
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def _column_strips(array: np.ndarray, columns: int) -> list[memoryview]:
+    """With each row of a strip as one item, a single transposition gathers them all."""
+    bits = _contiguous(array)
+    whole = bits.shape[1] // columns * columns
+    strips = _row_strips(bits[:, :whole].view(f"V{columns * bits.itemsize}").T.copy(), 1) if whole else []
+    return strips + _as_bytes([bits[:, whole:]] if whole < bits.shape[1] else [])
+
+
+def _as_bytes(arrays: Iterable[np.ndarray | None]) -> list[memoryview]:
+    return [_contiguous(array).ravel().view(np.uint8).data for array in arrays if array is not None]
+
+
+def _contiguous(array: np.ndarray) -> np.ndarray:
+    """NumPy copies its own types many times as fast as bfloat16."""
+    return np.ascontiguousarray(array.view(f"V{array.itemsize}"))
+
+
+def _hash(runs: Iterable[memoryview]) -> int:
+    seed = 0
+    for run in runs:
+        seed = xxhash.xxh3_64_intdigest(run, seed)
+    return seed or 1

@@ -56,6 +56,10 @@ class HubStore:
             fetched = hub.hf_hub_download(name, file, token=token, **options)
         return cls(name, Path(fetched).parent.name, token or hub.get_token())
 
+    @property
+    def pinned(self) -> tuple[str, str]:
+        return self.name, self.commit
+
     def where(self, name: str) -> str:
         return f"{self.name}/{name}"
 
@@ -91,12 +95,6 @@ class HubStore:
 
     def stamp(self, name: str) -> Stamp:
         return Stamp(f"{self.name}@{self.commit}/{name}")
-
-    def checksum(self, name: str) -> str | None:
-        if path := self.local_path(name):  # The cache links to a file that is named by its checksum.
-            return path.resolve().name if path.is_symlink() else None
-        with _hub_errors(self.where(name)):
-            return self._resolve(name).etag
 
     def local_path(self, name: str) -> Path | None:
         found = hub.try_to_load_from_cache(self.name, name, revision=self.commit)

@@ -7,15 +7,15 @@ from typing import Literal
 import numpy as np
 
 from moe_cluster.checkpoint.tensors import Range, Tensor, Tensors
-from moe_cluster.formats import MXFP4, Matrix, WeightFormat, from_exponents, pack_nibbles, unpack_nibbles
+from moe_cluster.formats import MXFP4, STORAGE, Matrix, WeightFormat, from_exponents, pack_nibbles, unpack_nibbles
 
 _AWQ_PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # the nibble that holds each of a word's eight outputs
 # By dtype: the bits of a value's size, and the least of them that is not finite.
 _NOT_FINITE = {
-    "F32": (0x7FFFFFFF, 0x7F800000),
-    "F16": (0x7FFF, 0x7C00),
-    "BF16": (0x7FFF, 0x7F80),
-    "F8_E4M3": (0x7F, 0x7F),
+    STORAGE["float32"]: (0x7FFFFFFF, 0x7F800000),
+    STORAGE["float16"]: (0x7FFF, 0x7C00),
+    STORAGE["bfloat16"]: (0x7FFF, 0x7F80),
+    STORAGE["fp8"]: (0x7F, 0x7F),
 }
 _DAMAGED = "download the checkpoint again, or export it again"
 
@@ -44,8 +44,8 @@ class Grid:
             array = tensors.read(self.tensor, (-1, self.columns, self.rows), (index, columns, rows)).T
         else:
             array = tensors.read(self.tensor, (-1, self.rows, self.columns), (index, rows, columns))
-        if self.tensor.dtype in _NOT_FINITE:  # by the bits, which is many times quicker than `isfinite` on these types
-            size, least = _NOT_FINITE[self.tensor.dtype]
+        if array.dtype in _NOT_FINITE:  # by the bits, which is many times quicker than `isfinite` on these types
+            size, least = _NOT_FINITE[array.dtype]
             bits = (array.T if self.transposed else array).view(f"uint{8 * array.itemsize}")
             if any((bits[at : at + 64] & size).max() >= least for at in range(0, len(bits), 64)):
                 raise tensors.error(self.tensor, f"holds a NaN or an infinity; {_DAMAGED}")
@@ -118,7 +118,7 @@ class StoredMatrix:
         order = self._read_order(tensors, index)
         values = self._read_values(tensors, index, rows, columns, order)
         if self.scales is None:
-            return Matrix(format, values)
+            return Matrix.of(values)  # An adapter's sums are wider than the stored values.
         blocks = _covering(columns, format.block) if format.block else slice(0, 1)
 
         def for_each_row(grid: Grid | Packed) -> np.ndarray:

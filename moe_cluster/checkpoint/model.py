@@ -4,15 +4,17 @@ import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
-from moe_cluster.calls import LayerInfo, router_fingerprint
+from moe_cluster.calls import Description, LayerInfo, Limits, Origin, digest_model
 from moe_cluster.checkpoint.adapter import WEIGHTS, choose_adapter
 from moe_cluster.checkpoint.config import Config
 from moe_cluster.checkpoint.differences import first_difference
-from moe_cluster.checkpoint.digest import Digests, digest_random_layer
+from moe_cluster.checkpoint.digest import Hashes, HashingReader, digest_experts, digest_layer
 from moe_cluster.checkpoint.families import BUILT_IN, REFUSED
 from moe_cluster.checkpoint.family import Names, find_family
 from moe_cluster.checkpoint.layout import Finder, StoredLayer, possible_modules
+from moe_cluster.checkpoint.origin import fingerprint
 from moe_cluster.checkpoint.quantize import TARGETS
 from moe_cluster.checkpoint.readers import DummyReader
 from moe_cluster.checkpoint.scheme import Quantisation, Scheme
@@ -21,8 +23,7 @@ from moe_cluster.checkpoint.store import open_store
 from moe_cluster.checkpoint.tensors import Tensors
 from moe_cluster.errors import CheckpointError, ConfigError
 from moe_cluster.formats import WeightFormat
-from moe_cluster.spec import ComputeDtype, ExpertSpec, Formats, LayerSpec, LoadFormat, Quantize, require_one_of
-from moe_cluster.weights import LayerReader
+from moe_cluster.spec import Choices, ComputeDtype, ExpertSpec, Formats, LayerSpec, LoadFormat, Quantize, require_one_of
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,9 @@ class Model:
     specs: Mapping[int, LayerSpec]
     finder: Finder | None  # None: random weights
     source: Source | None = None  # the finder's files, as they were when the model was opened
+    moe_layers: tuple[int, ...] = ()  # of the whole model
+    hashes: Mapping[int, Hashes] = field(default_factory=dict)  # by layer, once every byte has been read
+    digests: Mapping[int, str] = field(default_factory=dict)  # likewise
 
     @property
     def first_spec(self) -> LayerSpec:
@@ -69,13 +73,40 @@ class Model:
         """Whether any of its weights come over a network."""
         return self.finder is not None and any(map(self.finder.tensors.is_remote, self.finder.files(self.specs)))
 
-    def reader(self, layer: int) -> LayerReader:
-        """It raises `CheckpointError` if a file is no longer what was opened."""
-        return self.source.reader(layer) if self.source else DummyReader(self.specs[layer], layer)
+    def reader(self, layer: int) -> HashingReader:
+        """It raises `CheckpointError` if a file is no longer what was opened, or what was read before."""
+        spec, known = self.specs[layer], self.hashes.get(layer)
+        if self.source is None:
+            return HashingReader(DummyReader(spec, layer), spec, known, f"random layer {layer}")
+        reader = self.source.sealed_reader(layer) if known is None else self.source.reader(layer)
+        return HashingReader(reader, spec, known, self.source.where(layer))
+
+    def as_read(self, hashes: Mapping[int, Hashes], choices: Choices) -> "Model":
+        """With these layers read: they have digests, and from now on they read these very weights or raise."""
+        rounding = f"{choices.activations or ''} {choices.fp8_dispatch}"
+        digests = {layer: digest_layer(own, self.specs[layer], rounding) for layer, own in hashes.items()}
+        return replace(self, hashes={**self.hashes, **hashes}, digests={**self.digests, **digests})
+
+    def read_hashes(self, layer: int) -> Hashes:
+        """Reads the whole layer in this process."""
+        return self.reader(layer).read_all()
 
     def digest(self, layer: int) -> str:
-        """16 hex digits that name the values of the layer's router, experts and shared expert, as they are served."""
-        return self._digests(layer).weights
+        """16 hex digits that name the layer as it is served. Empty until it has been read."""
+        return self.digests.get(layer, "")
+
+    @property
+    def model_digest(self) -> str:
+        return digest_model(self.digests) if self.digests else ""
+
+    @property
+    def origin(self) -> Origin:
+        return self.source.origin(self.moe_layers) if self.source else Origin()
+
+    def describe(self, buckets: tuple[int, ...], limits: Limits | None = None) -> Description:
+        origin = self.origin
+        identity = {"model_fingerprint": fingerprint(origin), "model_digest": self.model_digest}
+        return Description(self.name, self.model_type, self.layer_infos(), buckets, limits, origin=origin, **identity)  # type: ignore[arg-type]
 
     def download(self) -> None:
         """Fills this machine's Hugging Face cache with the files that hold these layers, if they come from there."""
@@ -85,36 +116,32 @@ class Model:
             self.source.adapter.tensors.store.download([WEIGHTS])
 
     def layer_info(self, layer: int) -> LayerInfo:
-        spec = self.specs[layer]
-        router = self.reader(layer).router().weight if self.source else None
-        # Where the client routes, by weights of another kind, the router here is all zeros.
-        fingerprint = (
-            "" if router is None or (spec.routing.by_client and not router.any()) else router_fingerprint(router.T)
-        )
-        info, digests = LayerInfo.of(layer, spec, fingerprint), self._digests(layer)
-        return replace(info, weights_digest=digests.weights, checkpoint_digest=digests.checkpoint)
+        info = replace(LayerInfo.of(layer, self.specs[layer]), weights_digest=self.digest(layer))
+        if layer in self.hashes:
+            info = replace(info, experts_digest=digest_experts(self.hashes[layer], self.specs[layer]))
+        if self.source is None:
+            return info
+        sample = self.source.sample(layer)
+        return replace(info, router_fingerprint=sample.router_fingerprint, checkpoint_digest=sample.experts)
 
     def layer_infos(self) -> tuple[LayerInfo, ...]:
         if self.source:
-            self.source.sample(self.specs)
+            self.source.sample_all(self.specs)
         return tuple(map(self.layer_info, self.specs))
 
+    def changed_layers(self, old: "Model") -> list[int]:
+        return [layer for layer in self.specs if self.digest(layer) != old.digest(layer)]
+
+    def progress(self, layer: int, old: "Model") -> dict[str, Any]:
+        """The fields of an `UpdateProgress`, once `layer` has been read."""
+        digest, counts = self.digest(layer), {"done": len(self.hashes), "total": len(self.specs)}
+        return {"layer": layer, "weights_digest": digest, "skipped": digest == old.digest(layer), **counts}
+
     def require_same_shapes(self, other: "Model") -> None:
-        """Raises unless `other` can take this model's place with no new compile. Opening it checked its headers."""
+        """Raises unless `other` can take this model's place. Only the type of unquantised weights may differ."""
         if difference := first_difference(self.specs, other.specs):
             remedy = "new weights must have the same layers, shapes and formats; restart the service for any others"
             raise CheckpointError(f"{other.name} cannot replace {self.name}: {difference}; {remedy}")
-
-    def same_source(self, other: "Model", layer: int) -> bool:
-        """Whether the files prove, with no sampling, that the layer is the same in both. False if they cannot."""
-        if self.specs[layer] != other.specs.get(layer):
-            return False
-        if self.source and other.source:
-            return self.source.proves_same(other.source, layer)
-        return self.source is other.source  # Random weights are the same every time.
-
-    def _digests(self, layer: int) -> Digests:
-        return self.source.digests(layer) if self.source else digest_random_layer(self.specs[layer], layer)
 
 
 def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
@@ -158,8 +185,15 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
     source = None
     if finder:
         adapter = choose_adapter(options.adapter, options.token, store, moe_layers, family.names)
-        source = Source(finder, specs, adapter)
-    return Model(str(name), str(config.get("model_type")), specs, finder, source)
+        changes = {
+            n: adapter.changes(finder.tensors, finder.names, n, finder.layer(n, spec), spec)
+            for n, spec in specs.items()
+            if adapter
+        }
+        specs |= {n: _with_room_for_sums(specs[n]) for n in changes if changes[n]}
+        source = Source(finder, specs, adapter, changes)
+        source.report_adapter()
+    return Model(str(name), str(config.get("model_type")), specs, finder, source, tuple(moe_layers))
 
 
 def _chosen_layers(known: list[int], wanted: Iterable[int] | None, config: Config) -> list[int]:
@@ -181,6 +215,17 @@ def _kept_as(stored: WeightFormat, options: ModelOptions) -> WeightFormat:
     if options.quantize:
         return TARGETS[options.quantize]
     return WeightFormat("bfloat16") if options.dtype == "bfloat16" else stored
+
+
+def _with_room_for_sums(spec: LayerSpec) -> LayerSpec:
+    """Of a layer that an adapter changes. In 16 bits most of a small change would be rounded away."""
+
+    def widened(shared: bool, projection: int) -> WeightFormat:
+        expert = spec.shared if shared and spec.shared else spec.experts
+        format = (expert.formats.gate, expert.formats.up, expert.formats.down)[projection]
+        return format if format.quantised else WeightFormat(spec.dtype)
+
+    return _with_formats(spec, widened, ModelOptions())
 
 
 def _resized(spec: LayerSpec, finder: Finder, layer: int, config: Config) -> LayerSpec:

@@ -17,6 +17,10 @@ from moe_cluster.errors import CheckpointError, ConfigError, one_line
 
 
 class Store(Protocol):
+    @property
+    def pinned(self) -> tuple[str, str]:
+        """A name and a revision, which may be empty, that open these very files again."""
+
     def where(self, name: str) -> str:
         """The file as an error should name it."""
 
@@ -29,9 +33,6 @@ class Store(Protocol):
     def read(self, name: str, start: int, stop: int) -> bytes: ...
 
     def stamp(self, name: str) -> Stamp: ...
-
-    def checksum(self, name: str) -> str | None:
-        """The file's SHA-256, if the store keeps one."""
 
     def local_path(self, name: str) -> Path | None:
         """The file on this machine's disk, if it is there."""
@@ -52,12 +53,16 @@ def open_store(model: str, revision: str | None, token: str | None, config: str 
         folder = folder.parent
     if not os.path.isdir(folder):
         raise CheckpointError(f"{model}: no such folder; give a model's folder, a Hugging Face name or a URL")
-    return FolderStore(folder.absolute())
+    return FolderStore(folder.resolve())  # A link such as LATEST may be moved while its folder is served.
 
 
 @dataclass(frozen=True)
 class FolderStore:
     folder: Path
+
+    @property
+    def pinned(self) -> tuple[str, str]:
+        return str(self.folder), ""
 
     def where(self, name: str) -> str:
         return str(self.folder / name)
@@ -83,9 +88,6 @@ class FolderStore:
         except OSError as error:
             raise unreadable(self.folder / name, error) from error
 
-    def checksum(self, name: str) -> None:
-        return None
-
     def local_path(self, name: str) -> Path:
         return self.folder / name
 
@@ -96,6 +98,10 @@ class FolderStore:
 @dataclass(frozen=True)
 class UrlStore:
     url: str
+
+    @property
+    def pinned(self) -> tuple[str, str]:
+        return self.url, ""
 
     def where(self, name: str) -> str:
         return f"{self.url}/{name}"
@@ -124,9 +130,6 @@ class UrlStore:
                 return stamp_file(path)
             filesystem.invalidate_cache(path)
             return stamp_object(self.where(name), filesystem.info(path))
-
-    def checksum(self, name: str) -> None:
-        return None
 
     def local_path(self, name: str) -> None:
         return None

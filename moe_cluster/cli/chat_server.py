@@ -40,7 +40,10 @@ def run(options: argparse.Namespace) -> None:
     given = {"model": options.model, "revision": options.revision, "adapter": options.adapter, "port": 0}
     config = make_config(given, options.config)
     with ExitStack() as stack:
-        address = options.address or stack.enter_context(serve(config)).address
+        address = options.address
+        if not address:
+            service = stack.enter_context(serve(config))
+            address, access["tls"] = service.address, service.tls or access["tls"]
         with Client(address, **access) as client:
             client.describe()  # A wrong address is reported at once. Later calls wait for a service that restarts.
         loader = ExpertsLoader(

@@ -5,10 +5,11 @@ import os
 import sys
 import time
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from moe_cluster.cli.connect import add_client_flags, client_options
-from moe_cluster.cli.flags import whole_number
+from moe_cluster.cli.flags import add_settings, whole_number
 from moe_cluster.client import Client
 from moe_cluster.errors import ConfigError, needs_extra
 from moe_cluster.service import ServiceConfig, serve
@@ -21,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--address", metavar="HOST:PORT", help="a running service; default: start one for this answer")
     add("--hosts", type=whole_number(1), metavar="N", help="of the service that is started; default: 2")
     add("--max-new-tokens", type=whole_number(1), default=128, metavar="N", help="(%(default)s)")
+    add_settings(parser, ("adapter",))
     add_client_flags(parser)
 
 
@@ -31,16 +33,18 @@ def run(options: argparse.Namespace) -> None:
         raise ConfigError("the prompt is empty")
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # torch's idle threads would spin on the hosts' cores
     with needs_extra("transformers"):
-        from moe_cluster.integrations.transformers import from_pretrained, load_tokenizer
+        from moe_cluster.integrations.transformers import check_now, from_pretrained, load_tokenizer
 
     access = client_options(options)
     config = ServiceConfig(options.model, hosts=options.hosts or 2, exchange="all_to_all", max_batch_tokens=128, port=0)
+    config = replace(config, adapter=options.adapter)
     with ExitStack() as stack:
         address = options.address or stack.enter_context(serve(config)).address
         client = stack.enter_context(Client(address, **access))
         client.describe()
         client.retries = True  # now that the address is known to be right
-        model = from_pretrained(options.model, client)
+        model = from_pretrained(options.model, client, adapter=options.adapter)
+        check_now(model)
         _answer(model, load_tokenizer(options.model), options)
         if dashboard := client.status()["dashboard"]:
             print(

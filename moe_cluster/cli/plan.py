@@ -138,21 +138,25 @@ def _render_feeding(report: capacity.PlanReport) -> list[str]:
         "hosts": "the hosts' processors",
         "sequencer": "the sequencer",
     }
+    tls = report["fed_with_tls"]
+    choices = {"fed with TLS, the default": tls, "fed with --plaintext-rows": fed, "fed with FP8 rows as well": fp8}
     engine = f"An engine with a batch of {report['engine_batch']}, {1e3 * report['round_trip_seconds']:g} ms away"
     return [
         "Estimated tokens per second through all layers, at {tokens} a step".format(**report),
         *(f"  {stages[name]}: {rate:,.0f}" for name, rate in fed["stage_tokens_per_second"].items()),
         *(
             f"  {label}: {one['tokens_per_second']:,.0f}, or {one['share']:.1%} of the chips', bound by {one['bound']}"
-            for label, one in (("fed", fed), ("fed with FP8 rows", fp8), ("fed with TLS", report["fed_with_tls"]))
+            for label, one in choices.items()
         ),
         "",
-        engine,
+        f"{engine}, with --plaintext-rows",
         f"  the experts add {1e3 * fed['added_seconds_alone']:,.1f} ms to each token on an idle slice, "
         f"and {1e3 * fed['added_seconds_full']:,.1f} ms on a full one",
         f"  {fed['engines']:,} such engines fill it, or more as their own layers take time",
         f"  a million tokens then take {fed['chip_hours_per_million']:.3g} chip-hours"
         + ("" if price is None else f", which cost {price:.3g}"),
+        f"  with TLS they add {1e3 * tls['added_seconds_alone']:,.1f} ms on an idle slice, "
+        f"and take {tls['chip_hours_per_million']:.3g} chip-hours",
     ]
 
 

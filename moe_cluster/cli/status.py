@@ -12,7 +12,7 @@ from moe_cluster.cli.flags import seconds
 from moe_cluster.cli.watch import watch
 from moe_cluster.client import Client
 from moe_cluster.monitoring.slowness import describe
-from moe_cluster.wire.moe_pb2_dicts import ReplicaDict, StatusReplyDict, TrafficDict
+from moe_cluster.wire.moe_pb2_dicts import ReplicaDict, StatusReplyDict, TrafficDict, UpdateRecordDict
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -34,6 +34,10 @@ def run(options: argparse.Namespace) -> None:
 
 def render(status: StatusReplyDict) -> list[str]:
     lines = [status["model"] + (" (draining)" if status["draining"] else "")]
+    if status["model_digest"]:
+        adapter = status["adapter"] and f", with the adapter {status['adapter']}"
+        lines.append(f"weights {status['model_digest']}, from {status['source']}{adapter}")
+    lines += map(_update, status["updates"])
     for number, replica in enumerate(status["replicas"]):
         summary = "{state}, generation {generation}, {restarts:,} restarts, {steps:,} steps".format(**replica)
         lines += [f"replica {number}: {summary}", *_replica(replica)]
@@ -53,6 +57,14 @@ def render(status: StatusReplyDict) -> list[str]:
         figures = layer["layer"], sum(layer["expert_load"]), *ratios, layer["weights_digest"]
         lines.append("{:5}  {:12,}  {:>14}  {:>14}  {:>33}".format(*figures).rstrip())
     return lines
+
+
+def _update(update: UpdateRecordDict) -> str:
+    when = time.strftime("%Y-%m-%d %X", time.localtime(update["started_at"]))
+    adapter = update["adapter"] and f" with the adapter {update['adapter']!r}"
+    outcome = f"as {update['model_digest']}, with a pause of {update['pause_seconds']:.3f} s"
+    detail = {"committed": f" {outcome}", "failed": f": {update['error']}"}.get(update["state"], "")
+    return f"update at {when} to {update['source']!r}{adapter}: {update['state']}{detail}"
 
 
 def _traffic(traffic: TrafficDict) -> list[str]:

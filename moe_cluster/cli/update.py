@@ -1,4 +1,4 @@
-"""Replace a running service's weights, a layer at a time, while it answers requests."""
+"""Replace a running service's weights, wholly or not at all, while it answers requests."""
 
 import argparse
 import json
@@ -12,7 +12,7 @@ from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("address", metavar="ADDRESS", help="HOST:PORT, or several with commas, which are updated in turn")
+    add("address", metavar="ADDRESS", help="HOST:PORT, or several with commas, which are updated together")
     add("model", metavar="MODEL", help="with the same shapes and formats; the service reads it, as `serve` would")
     add("--adapter", metavar="FOLDER", help="a PEFT LoRA to merge into it")
     add("--revision", help="a branch, tag or commit on Hugging Face")
@@ -27,7 +27,6 @@ def run(options: argparse.Namespace) -> None:
 
     started, adapter = time.monotonic(), options.adapter and _for_the_service(options.adapter)
     with Client(options.address, timeout=10, **client_options(options)) as client:
-        client.describe()  # A mistaken address is reported in seconds, though the update has no time limit.
         model = _for_the_service(options.model)
         layers = client.update(model, adapter=adapter, revision=options.revision, on_progress=show)
     if not options.json:

@@ -7,9 +7,9 @@ from typing import Any
 
 from moe_cluster.calls import Description
 from moe_cluster.client.attempts import Attempts
-from moe_cluster.client.core import Core, OnProgress, OnReply, Outgoing
-from moe_cluster.client.pins import Pins
+from moe_cluster.client.core import Core, OnProgress, OnReply
 from moe_cluster.client.settings import DEFAULT_TIMEOUT, Dialing, Transport
+from moe_cluster.client.versions import Versions
 from moe_cluster.transport.credentials import Tls
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.moe_pb2_dicts import RebalanceReplyDict, StatusReplyDict, UpdateProgressDict
@@ -32,7 +32,7 @@ class AsyncClient:
     ) -> None:
         dialing = Dialing.of(address, token, tls, transport)
         self.address, self.timeout, self.retries, self.fp8 = ",".join(dialing.addresses), timeout, retries, fp8
-        self._current = Core(dialing, Pins(pin))
+        self._current = Core(dialing, Versions(pin))
         self._loop: asyncio.AbstractEventLoop | None = None  # in which the current core lives
         self._pid, self._of_parents = os.getpid(), list[Core]()  # Freeing those would disturb the parent's connections.
 
@@ -57,8 +57,8 @@ class AsyncClient:
         request = pb.UpdateRequest(model=os.fspath(model), adapter=os.fspath(adapter or ""), revision=revision)
         return await self._core().update(request, self._attempts(timeout), on_progress)
 
-    async def pin(self) -> None:
-        await self._core().pin(self._attempts())
+    async def pin(self) -> Description:
+        return await self._core().pin(self._attempts())
 
     async def forward(
         self,
@@ -72,9 +72,14 @@ class AsyncClient:
         on_reply: OnReply = None,
     ) -> Any:
         """As `Client.forward`. Cancelling the task withdraws the request."""
-        attempts = self._attempts(timeout)
-        call = Outgoing.of(layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply)
-        return call.answer(await self._core().forward(call, attempts))
+        core, attempts = self._core(), self._attempts(timeout)
+        call = core.enter(asyncio.current_task(), layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply)
+        reply = None
+        try:
+            reply = await core.forward(call, attempts)
+        finally:
+            core.leave(call, reply)
+        return call.answer(reply)
 
     async def close(self) -> None:
         await self._core().close()
@@ -96,7 +101,8 @@ class AsyncClient:
         if self._pid != os.getpid():
             self._pid, self._of_parents, core = os.getpid(), [*self._of_parents, old], old.successor()
         else:
-            core = Core(old.dialing, old.pins)
+            core = Core(old.dialing, old.versions)
+            core.pool.passes = old.pool.passes
             for upstream in old.pool.upstreams:  # Its sockets close when it is collected, since its loop cannot.
                 upstream.channel.close()
         core.closed = old.closed

@@ -14,7 +14,7 @@ _WARN_AT = 6  # pauses in a row, which is two or three seconds
 
 
 class Attempts:
-    __slots__ = ("_addresses", "_timeout", "deadline", "failures", "losses", "one_gang", "retries", "turn")
+    __slots__ = ("_addresses", "_timeout", "deadline", "failures", "losses", "retries", "turn")
 
     def __init__(self, timeout: float | None, addresses: int, retries: bool) -> None:
         self._timeout = _FOR_EVER if timeout is None else min(timeout, _FOR_EVER)
@@ -23,7 +23,6 @@ class Attempts:
         self.failures = 0  # in a row
         self.losses = 0  # of the hosts that its rows were sent straight to
         self.turn: int | None = None  # It picks the address and the replica, and is taken once.
-        self.one_gang = False  # Its waves have met two sets of weights, so they now stay with one replica.
 
     def left(self) -> float:
         if not (seconds := self.deadline - time.monotonic()) > 0:

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from moe_cluster.client.attempts import Attempts
 from moe_cluster.errors import ConfigError
+from moe_cluster.wire.passes import PassCall
 
 log = logging.getLogger(__name__)
 
@@ -79,12 +80,18 @@ class Background:
 
 
 class Submission(Future[Any]):
-    """The future of work that runs in the background."""
+    """The future of a call that runs in the background."""
 
-    def __init__(self, background: Background, work: Callable[[], Awaitable[Any]]) -> None:
+    def __init__(self, background: Background, work: Callable[[], Awaitable[Any]], place: PassCall) -> None:
         super().__init__()
+        self._place = place
         self._background = background
         self._cancel = background.start(work, self._settle)
+
+    def result(self, timeout: float | None = None) -> Any:
+        answer = super().result(timeout)
+        self._place.taken = True
+        return answer
 
     def cancel(self) -> bool:
         if cancelled := super().cancel():

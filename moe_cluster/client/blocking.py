@@ -1,6 +1,7 @@
 """The blocking client. It is safe to share between threads, and to use in a forked child."""
 
 import os
+import threading
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
@@ -9,9 +10,9 @@ from typing import Any, TypeVar
 from moe_cluster.calls import Description, Inputs
 from moe_cluster.client.attempts import Attempts
 from moe_cluster.client.background import Submission, background
-from moe_cluster.client.core import Core, OnProgress, OnReply, Outgoing
-from moe_cluster.client.pins import Pins
+from moe_cluster.client.core import Core, OnProgress, OnReply
 from moe_cluster.client.settings import CLOSED, DEFAULT_TIMEOUT, Dialing, Transport
+from moe_cluster.client.versions import Versions
 from moe_cluster.errors import CancelledError
 from moe_cluster.transport.credentials import Tls
 from moe_cluster.wire import moe_pb2 as pb
@@ -44,7 +45,7 @@ class Client:
         """
         dialing = Dialing.of(address, token, tls, transport)
         self.address, self.timeout, self.retries, self.fp8 = ",".join(dialing.addresses), timeout, retries, fp8
-        self._first_core = Core(dialing, Pins(pin))
+        self._first_core = Core(dialing, Versions(pin))
         self._cores = {os.getpid(): self._first_core}
         weakref.finalize(self, _close_soon, self._cores).atexit = False
 
@@ -73,17 +74,22 @@ class Client:
         timeout: float | None = float("inf"),
         on_progress: OnProgress = None,
     ) -> list[UpdateProgressDict]:
-        """Has every address serve `model`'s weights, which the service reads itself. Returns each layer's entry."""
+        """Has every front-end serve `model`'s weights, which they read themselves, or raises and changes none."""
         request = pb.UpdateRequest(model=os.fspath(model), adapter=os.fspath(adapter or ""), revision=revision)
         return self._run(lambda core, attempts: core.update(request, attempts, on_progress), timeout)
 
     @property
     def pinned(self) -> bool:
-        return self._first_core.pins.pinned
+        return self._first_core.versions.pinned
 
-    def pin(self) -> None:
-        """From now on, accepts the weights that are served at this moment, and no others."""
-        self._run(Core.pin)
+    @property
+    def pinned_digest(self) -> str:
+        """The `model_digest` that it accepts, once it is pinned and has seen one. It asks no service."""
+        return self._first_core.versions.pinned_digest
+
+    def pin(self) -> Description:
+        """From now on, accepts the weights that are served at this moment, and no others. Returns what those are."""
+        return self._run(Core.pin)
 
     def forward(
         self,
@@ -103,8 +109,15 @@ class Client:
         `on_reply` is given the answer's `Receipt`.
         """
         core, attempts = self._begin(timeout)
-        call = Outgoing.of(layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply)
-        reply = core.forward_here(call, attempts) or background().run(lambda: core.forward(call, attempts), attempts)
+        call = core.enter(
+            threading.current_thread(), layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply
+        )
+        reply = None
+        try:
+            reply = core.forward_here(call, attempts)
+            reply = reply or background().run(lambda: core.forward(call, attempts), attempts)
+        finally:
+            core.leave(call, reply)
         return call.answer(reply)
 
     def submit(
@@ -120,13 +133,20 @@ class Client:
     ) -> Future[Any]:
         """`forward` without waiting. The arrays may be changed at once, and the future can be cancelled."""
         core, attempts = self._begin(timeout)
-        call = Outgoing.of(layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply)
+        call = core.enter(
+            threading.current_thread(), layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply
+        )
         call = call._replace(inputs=Inputs._make(None if array is None else array.copy() for array in call.inputs))
 
         async def forward(_: Client = self) -> Any:  # A client that is dropped stays open until its futures are done.
-            return call.answer(await core.forward(call, attempts))
+            reply = None
+            try:
+                reply = await core.forward(call, attempts)
+            finally:
+                core.leave(call, reply, taken=reply is None)
+            return call.answer(reply)
 
-        return Submission(background(), forward)
+        return Submission(background(), forward, call.place)
 
     def close(self) -> None:
         self._first_core.closed = True

@@ -1,4 +1,4 @@
-"""The one core under `forward`, `submit` and `AsyncClient`: deadlines, retries, waves and pins."""
+"""The one core under `forward`, `submit` and `AsyncClient`: deadlines, retries, waves and versions."""
 
 import asyncio
 import operator
@@ -12,15 +12,18 @@ from moe_cluster.arrays import like
 from moe_cluster.calls import Description, Inputs, Receipt
 from moe_cluster.client.attempts import Attempts
 from moe_cluster.client.cutting import wave_tokens
-from moe_cluster.client.pins import Pins
-from moe_cluster.client.pool import Pool, some_of
+from moe_cluster.client.pool import Pool
 from moe_cluster.client.settings import CLOSED, Dialing, is_dns_name
+from moe_cluster.client.updating import update_all
+from moe_cluster.client.upstream import Upstream
+from moe_cluster.client.versions import Versions
 from moe_cluster.errors import CancelledError, Error, InvalidArgumentError, ResourceExhaustedError, UnavailableError
 from moe_cluster.wire import fp8
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import to_dict
 from moe_cluster.wire.direct import Envelope, Reply, joined
 from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
+from moe_cluster.wire.passes import PassCall
 from moe_cluster.wire.rows import cast, renumbered
 
 T = TypeVar("T")
@@ -38,53 +41,62 @@ class Outgoing(NamedTuple):
     dtype: np.dtype  # of x as it was given
     restore: Callable[[np.ndarray], Any]  # It gives an answer the kind and shape that x had.
     on_reply: OnReply
+    place: PassCall  # in its pass
 
-    @classmethod
-    def of(cls, layer: int, x: Any, routing: tuple[Any, ...], in_fp8: bool, on_reply: OnReply) -> "Outgoing":
+    def answer(self, reply: Reply) -> Any:
+        if self.on_reply:
+            self.on_reply(Receipt(*reply[1:4]))
+        return self.restore(cast(reply.y, self.dtype))
+
+
+@dataclass(eq=False)
+class Core:
+    """Lives in one event loop. Only `enter`, `leave` and `forward_here` may be called from other threads."""
+
+    dialing: Dialing
+    versions: Versions
+
+    def __post_init__(self) -> None:
+        self.pool = Pool(self.dialing, self.versions)
+        self.closed = False
+        self._has_choice = len(self.dialing.addresses) > 1 or is_dns_name(self.dialing.addresses[0])
+        self._closing = asyncio.Event()
+        self._updates: set[asyncio.Task[None]] = set()
+
+    def successor(self) -> "Core":
+        """For a forked child. It shares no connection, and needs no gRPC while the offers last."""
+        core = Core(self.dialing, self.versions)
+        for new, old in zip(core.pool.upstreams, self.pool.upstreams, strict=True):
+            new.offered = old.offered
+        return core
+
+    def enter(
+        self, caller: object, layer: int, x: Any, routing: tuple[Any, ...], in_fp8: bool, on_reply: OnReply
+    ) -> Outgoing:
+        """On the caller's thread. `leave` must follow."""
         try:
             number = operator.index(layer)
         except TypeError:
             raise InvalidArgumentError(f"layer: expected a layer's number, got {layer!r}") from None
         inputs = Inputs.of(x, *routing).flat()
         sent = inputs._replace(x=fp8.pack(inputs.x)) if in_fp8 else inputs
-        return cls(number, sent, inputs.x.dtype, like(x, *routing), on_reply)
+        restore = like(x, *routing)
+        return Outgoing(number, sent, inputs.x.dtype, restore, on_reply, self.pool.passes.enter(number, caller))
 
-    def answer(self, reply: Reply) -> Any:
-        if self.on_reply:
-            self.on_reply(Receipt(*reply[1:]))
-        return self.restore(cast(reply.y, self.dtype))
-
-
-@dataclass(eq=False)
-class Core:
-    """Lives in one event loop. Only `forward_here` may be called from other threads."""
-
-    dialing: Dialing
-    pins: Pins
-
-    def __post_init__(self) -> None:
-        self.pool = Pool(self.dialing, self.pins)
-        self.closed = False
-        self._has_choice = len(self.dialing.addresses) > 1 or is_dns_name(self.dialing.addresses[0])
-        self._closing = asyncio.Event()
-
-    def successor(self) -> "Core":
-        """For a forked child. It shares no connection, and needs no gRPC while the offers last."""
-        core = Core(self.dialing, self.pins)
-        for new, old in zip(core.pool.upstreams, self.pool.upstreams, strict=True):
-            new.offered = old.offered
-        return core
+    def leave(self, call: Outgoing, reply: Reply | None, taken: bool = True) -> None:
+        self.pool.passes.leave(call.place, reply is not None, taken)
 
     async def forward(self, call: Outgoing, attempts: Attempts) -> Reply:
         replies: list[Reply] = []
+        answered_at: Upstream | None = None
         sent = 0  # tokens
 
-        async def next_wave() -> Reply:
+        async def next_wave() -> tuple[Upstream, Reply]:
             upstream, turn = await self.pool.holder(call.layer, self._turn(call, attempts))
-            limits = upstream.window.limits
+            limits = upstream.limits
             wave = call.inputs.rows(sent, sent + wave_tokens(call.inputs, limits))
             try:
-                return await upstream.forward(self._envelope(call.layer, attempts), wave, attempts, turn)
+                reply = await upstream.forward(self._envelope(call, attempts), wave, attempts, turn)
             except UnavailableError:
                 upstream.fail()
                 raise
@@ -93,20 +105,23 @@ class Core:
                 raise
             except InvalidArgumentError as error:
                 raise renumbered(error, sent) from None
+            if not self._is_agreed(upstream, reply):
+                await self._describe()
+            return upstream, reply
 
         while not replies or sent < len(call.inputs.x):
-            reply = await self._retrying(next_wave, attempts, _PASSING_FOR_ROWS)
-            self.pins.check(call.layer, reply.digest)
+            answered_at, reply = await self._retrying(next_wave, attempts, _PASSING_FOR_ROWS)
             attempts.failures = attempts.losses = 0
-            if replies and replies[0].digest != reply.digest:  # An answer is never a mix of old and new weights.
+            is_mixed = bool(replies) and not joined([replies[0], reply], at_once=False)
+            if is_mixed or not self._is_agreed(answered_at, reply):  # An answer is wholly of one version.
                 replies.clear()
                 sent = 0
-                attempts.one_gang = True
             else:
                 replies.append(reply)
                 sent += reply.tokens
         whole = joined(replies, at_once=False)
-        assert whole
+        assert whole and answered_at
+        call.place.require_one_version(answered_at.address, whole.version, self.versions.agreed)
         return whole
 
     def forward_here(self, call: Outgoing, attempts: Attempts) -> Reply | None:
@@ -115,10 +130,10 @@ class Core:
         if picked is None:
             return None
         upstream, turn = picked
-        if not self.pool.is_ready(upstream) or len(call.inputs.x) > wave_tokens(call.inputs, upstream.window.limits):
+        if not self.pool.is_ready(upstream) or len(call.inputs.x) > wave_tokens(call.inputs, upstream.limits):
             return None
         try:
-            reply = upstream.forward_here(self._envelope(call.layer, attempts), call.inputs, attempts, turn)
+            reply = upstream.forward_here(self._envelope(call, attempts), call.inputs, attempts, turn)
         except ResourceExhaustedError:  # `forward` waits for room.
             return None
         except UnavailableError as error:
@@ -126,24 +141,18 @@ class Core:
             if not self.closed:
                 attempts.pause_after(error)  # Counts the failure, and raises if no retry is allowed.
             return None
-        if reply:
-            self.pins.check(call.layer, reply.digest)
+        if reply is None or not self._is_agreed(upstream, reply):
+            return None
+        call.place.require_one_version(upstream.address, reply.version, self.versions.agreed)
         return reply
 
     async def describe(self, attempts: Attempts) -> Description:
-        async def ask_all() -> Description:
-            tasks = [asyncio.create_task(upstream.describe(attempts.left())) for upstream in self.pool.upstreams]
-            try:
-                await some_of(tasks)
-            finally:
-                for task in tasks:
-                    task.cancel()
-            return self.pool.describe()
+        return await self._retrying(self._describe, attempts)
 
-        return await self._retrying(ask_all, attempts)
-
-    async def pin(self, attempts: Attempts) -> None:
-        self.pins.move_to(await self.describe(attempts))
+    async def pin(self, attempts: Attempts) -> Description:
+        self.versions.move_to(whole := await self.describe(attempts))
+        self.pool.passes.forget()
+        return whole
 
     async def call(self, method: str, request: Any, attempts: Attempts) -> Any:
         """A gRPC call to any one address. Returns its reply as a dict."""
@@ -160,7 +169,6 @@ class Core:
         return to_dict(await self._retrying(once, attempts))
 
     async def update(self, request: pb.UpdateRequest, attempts: Attempts, tell: OnProgress) -> list[UpdateProgressDict]:
-        """Updates every address in turn."""
         layers: list[UpdateProgressDict] = []
 
         def note(message: pb.UpdateProgress) -> None:
@@ -168,14 +176,18 @@ class Core:
             if tell:
                 tell(layers[-1])
 
-        for upstream in self.pool.upstreams:
-            call = upstream.channel.call
-            await self._retrying(lambda call=call: call("Update", request, attempts.left(), note), attempts)  # type: ignore[misc]
+        attempts.retries = False
+        updating = asyncio.create_task(update_all(self.dialing, request, attempts, note))
+        self._updates.add(updating)
+        updating.add_done_callback(self._updates.discard)
+        await self._retrying(lambda: updating, attempts)
         return layers
 
     async def close(self) -> None:
         self.closed = True
         self._closing.set()
+        for updating in self._updates:
+            updating.cancel()
         for upstream in self.pool.upstreams:
             upstream.close()
         threads = [upstream.channel.close() for upstream in self.pool.upstreams]
@@ -213,5 +225,18 @@ class Core:
             attempts.turn = self.pool.turns.take(call.layer, self.pool.successors)
         return attempts.turn
 
-    def _envelope(self, layer: int, attempts: Attempts) -> Envelope:
-        return Envelope(layer, attempts.left(), self._has_choice and attempts.looking_round, self.pins.demanded(layer))
+    async def _describe(self) -> Description:
+        await self.pool.refresh()
+        return await self.pool.describe()
+
+    def _is_agreed(self, upstream: Upstream, reply: Reply) -> bool:
+        """Whether the reply's version is known to belong with the other addresses'. A lone address has no others."""
+        if self.versions.agreed.get(upstream.address) == reply.version:
+            return True
+        if len(self.pool.upstreams) == 1:
+            self.versions.agree({upstream.address: reply.version})
+        return len(self.pool.upstreams) == 1
+
+    def _envelope(self, call: Outgoing, attempts: Attempts) -> Envelope:
+        impatient, mark = self._has_choice and attempts.looking_round, self.pool.passes.mark(call.place)
+        return Envelope(call.layer, attempts.left(), impatient, self.versions.demanded(call.layer), mark=mark)

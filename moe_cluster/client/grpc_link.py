@@ -42,7 +42,9 @@ class GrpcChannel:
         self._calls: Counter[Any] = Counter()  # in progress, on that channel and on those that it has replaced
         self._lock, self._closed = threading.Lock(), False
 
-    async def call(self, method: str, request: Any, timeout: float, on_message: Callable[[Any], object] = id) -> Any:
+    async def call(
+        self, method: str, request: Any, timeout: float | None, on_message: Callable[[Any], object] = id
+    ) -> Any:
         """Returns the reply. If the method streams its replies, each goes to `on_message` instead."""
         loop = asyncio.get_running_loop()
         events: asyncio.Queue[tuple[bool, Any]] = asyncio.Queue()
@@ -153,6 +155,7 @@ class GrpcStream:
         id = next(self._ids)
         head = pb.ForwardRequest(id=id, layer=layer, timeout_seconds=timeout, impatient=impatient)
         head.weights_digest = digest
+        head.part_of.id, head.part_of.continues, head.part_of.ends = envelope.mark
         data = write_message(head, {field: a for field, a in zip(Inputs._fields, inputs, strict=True) if a is not None})
         self._waiting[id] = deliver
         self._outbox.put(data)

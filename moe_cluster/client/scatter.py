@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 
 from moe_cluster.calls import Inputs
-from moe_cluster.client.cutting import H, Part, Rotation, spread
+from moe_cluster.client.cutting import Part
 from moe_cluster.client.link import Link, Lost, Outcome
 from moe_cluster.errors import Error
 from moe_cluster.wire.direct import ALONE_AFTER, Envelope, Reply, joined
@@ -20,7 +20,6 @@ class Scatter(ABC):
     def __init__(self, envelope: Envelope, inputs: Inputs, deadline: float) -> None:
         self.envelope = envelope
         self.inputs = inputs
-        self.one_gang = False  # Its parts have met two sets of weights, so they now stay with one replica.
         self._deadline = deadline
         self._sent: list[tuple[Link, int]] = []
         self._replies: list[Reply | None] = []  # of the latest try
@@ -35,9 +34,6 @@ class Scatter(ABC):
 
     @abstractmethod
     def deliver(self, outcome: Reply | Error) -> None: ...
-
-    def spread_over(self, gangs: Sequence[Rotation[H]]) -> list[tuple[H, Part]]:
-        return spread(self.inputs, gangs[:1] if self.one_gang else gangs)
 
     def send(self, loss: Lost | None = None) -> None:
         self.cancel()
@@ -80,5 +76,4 @@ class Scatter(ABC):
             return None
         if whole := joined(replies, at_once=True):  # type: ignore[arg-type]
             return self.deliver(whole)
-        self.one_gang = True
-        return self.send()
+        return self.send()  # A commit came between its parts.

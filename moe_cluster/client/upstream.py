@@ -8,9 +8,9 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from moe_cluster.calls import Description, Inputs, LayerInfo
+from moe_cluster.calls import Description, Inputs, LayerInfo, Limits
 from moe_cluster.client.attempts import Attempts
-from moe_cluster.client.cutting import Part, Rotation, parts_for, queued_bytes
+from moe_cluster.client.cutting import Part, Rotation, parts_for, queued_bytes, spread
 from moe_cluster.client.grpc_link import GrpcChannel
 from moe_cluster.client.link import Link, Lost, Outcome
 from moe_cluster.client.peers import Peer, Peers
@@ -41,7 +41,9 @@ class Upstream:
         self.layers: dict[int, LayerInfo] = {}
         self.offered: pb.DescribeReply | None = None  # the last one with an offer; a forked child begins with it
         self.shunned_until = 0.0
-        self.window = SendWindow()
+        self.limits = Limits()
+        # Calls that continue a pass have their own, or they would wait behind those that a commit is holding.
+        self._windows = SendWindow(), SendWindow()
         self.peers: Peers | None = None
         self._fresh_until = 0.0
         self._dialing = dialing
@@ -63,8 +65,8 @@ class Upstream:
         self.shun()
         self._fresh_until = 0
 
-    async def describe(self, timeout: float) -> None:
-        self._learn(await self.channel.call("Describe", pb.DescribeRequest(), timeout))
+    async def describe(self) -> None:
+        self._learn(await self.channel.call("Describe", pb.DescribeRequest(), None))
 
     def connect(self) -> asyncio.Task[None]:
         """Learns what is served, and opens the direct way. All who wait for that share one task."""
@@ -75,15 +77,15 @@ class Upstream:
 
     async def forward(self, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> Reply:
         """One try."""
-        size = queued_bytes(inputs)
-        await self.window.enter(size, attempts.deadline)
+        size, window = queued_bytes(inputs), self._windows[envelope.mark.continues]
+        await window.enter(size, attempts.deadline)
         request = _Request(self, envelope._replace(losses=attempts.losses), inputs, attempts, turn)
         try:
             request.send()
             return self._reply(await request.outcome)
         finally:
             request.cancel()
-            self.window.leave(size)
+            window.leave(size)
 
     def forward_here(self, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> Reply | None:
         """The same on the calling thread, if the way is open and the request is in one part. Otherwise None."""
@@ -144,7 +146,9 @@ class Upstream:
     def _learn(self, reply: pb.DescribeReply) -> None:
         description = read_description(reply)
         assert description.limits
-        self.window.limits = description.limits
+        self.limits = description.limits
+        for window in self._windows:
+            window.limits = self.limits
         self.layers = {info.layer: info for info in description.layers}
         self.description = description
 
@@ -168,7 +172,7 @@ class Upstream:
 
     async def _accept(self, reply: pb.DescribeReply, branch: int = 0) -> str:
         """Opens what is offered. Returns what is in the way, if anything."""
-        if self._dialing.pems and not reply.offer.certificate:
+        if self._dialing.pems and not (reply.offer.certificate or reply.offer.plaintext_rows):
             self._replace(None)
             return "it would not be encrypted, since TLS ends before the service"
         peers = Peers(host_of(self.address), reply.offer, branch)
@@ -209,7 +213,6 @@ class _Request(Scatter):
 
     def __init__(self, upstream: Upstream, envelope: Envelope, inputs: Inputs, attempts: Attempts, turn: int) -> None:
         super().__init__(envelope, inputs, attempts.deadline)
-        self.one_gang = attempts.one_gang
         self._loop = asyncio.get_running_loop()
         self.outcome: asyncio.Future[Reply | Error] = self._loop.create_future()
         self._upstream = upstream
@@ -220,7 +223,7 @@ class _Request(Scatter):
         gangs = [] if self.envelope.losses else self._upstream.gangs(self._turn)
         self._at_hosts = bool(gangs)
         if gangs:
-            return [(peer.link, part) for peer, part in self.spread_over(gangs)]
+            return [(peer.link, part) for peer, part in spread(self.inputs, gangs)]
         front = self._upstream.front()
         self._by_grpc = front is None
         return [(front.link if front else self._upstream.channel.link(), Part(self.inputs))]

@@ -10,7 +10,7 @@ from moe_cluster.wire.direct import OVERLOAD_SECONDS
 
 
 class SendWindow:
-    """Lives in one event loop. It keeps well under the limits, since a reply still counts just after it is read."""
+    """Lives in one event loop. Two keep well under the limits, since a reply still counts just after it is read."""
 
     def __init__(self) -> None:
         self.limits = Limits()
@@ -57,8 +57,8 @@ class SendWindow:
                 admitted.set_result(None)
 
     def _fits(self, size: int) -> bool:
-        has_room = self._bytes + size <= self.limits.max_queued_bytes // 3
-        return not self._requests or (has_room and self._requests < self.limits.max_client_requests // 2)
+        has_room = self._bytes + size <= self.limits.max_queued_bytes // 6
+        return not self._requests or (has_room and self._requests < self.limits.max_client_requests // 4)
 
     def _count(self, size: int) -> None:
         self._requests += 1

@@ -10,7 +10,7 @@ from transformers.cli.serving.model_manager import ModelLoader
 
 from moe_cluster.client import Client
 from moe_cluster.errors import require_private_names
-from moe_cluster.integrations.transformers import from_pretrained
+from moe_cluster.integrations.transformers import check_now, from_pretrained
 from moe_cluster.monitoring.logs import start_logging
 
 require_private_names(ModelLoader, "_load_model", library="'transformers>=5.27,<6'")
@@ -39,7 +39,9 @@ class ExpertsLoader(ModelLoader):
     def _load_model(self, *_: Any, **__: Any) -> Any:
         start_logging()
         (name, revision, adapter), client = self._source, Client(self._address, **self._access)
-        return from_pretrained(name, client, adapter=adapter, revision=revision, device_map=self.device)
+        model = from_pretrained(name, client, adapter=adapter, revision=revision, device_map=self.device)
+        check_now(model)
+        return model
 
 
 class ChatServer(Serve):

@@ -47,11 +47,12 @@ def require_same_layer(served: Description, layer: int, engine: Mapping[str, obj
     differences = [
         f"{name} is {value} here and {theirs[name]} there"
         for name, value in engine.items()
-        if theirs[name] not in (value, "")  # random weights have no fingerprint
+        if theirs[name] not in (value, "")  # A layer that cannot route has no fingerprint.
     ]
     if differences:
-        if info.checkpoint_digest.count(":") == 2 and "router_fingerprint" in engine:
-            differences.append("it has merged an adapter, which the engine's routers need too (see docs/fine-tunes.md)")
+        if served.origin.adapter and "router_fingerprint" in engine:
+            differences.append("it has merged an adapter, which the engine's routers need too")
+        remedy = "give both the same checkpoint and adapter, as docs/fine-tunes.md shows"
         raise ConfigError(
-            f"the service holds another model ({served.model}): in layer {layer}, {'; '.join(differences)}"
+            f"the service holds another model ({served.model}): in layer {layer}, {'; '.join(differences)}; {remedy}"
         )

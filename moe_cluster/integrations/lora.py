@@ -3,19 +3,17 @@
 The engine applies its own part of an adapter. The part for the routed experts can only be merged by the service.
 """
 
-from collections.abc import Iterable
-from dataclasses import replace
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from safetensors import safe_open
 from transformers.utils.hub import cached_file
 
-from moe_cluster.calls import Description, Experts
+from moe_cluster.calls import SAMPLED_ITEMS, Description, Experts
 from moe_cluster.checkpoint.adapter import CONFIG, WEIGHTS, Adapter, is_routed
 from moe_cluster.errors import ConfigError
-from moe_cluster.integrations.same_weights import StoredExperts
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _REMEDY = (
@@ -24,43 +22,97 @@ _REMEDY = (
 )
 
 
-class AdapterLoader:
-    """Stands where a model's `load_adapter` stood."""
+class _Loaded(NamedTuple):
+    """An adapter that the engine has taken its part of from a folder."""
+
+    digest: str
+    changes_experts: bool
+    values: list[object]  # the first of each of its tensors, as they were loaded
+
+
+class Adapters:
+    """A model's adapters. It stands where the model's `load_adapter` stood."""
 
     def __init__(self, model: Any, experts: Experts) -> None:
-        self._model, self._experts = model, experts
-        self._merged: set[int] = set()  # the layers in which the service has an adapter that was loaded here
+        self.on_load: Callable[[], object] | None = None
+        self._model = model
+        self._experts = experts
+        self._loaded: dict[str, _Loaded] = {}  # by PEFT's name for each
+        self._layers: list[Any] = []  # that PEFT has wrapped
 
-    def __call__(self, peft_model_id: Any = None, *arguments: Any, **options: Any) -> Any:
-        refuse_routed_tensors(options.get("adapter_state_dict") or (arguments[2:3] or [None])[0] or ())
-        if peft_model_id is not None and (adapter := _open(str(peft_model_id), options)):
-            self._require_merged(adapter, str(peft_model_id))
-            if all(map(is_routed, adapter.tensors.files)):  # PEFT would complain that it finds nothing to adapt.
-                return None
-        return type(self._model).load_adapter(self._model, peft_model_id, *arguments, **options)
+    def __call__(self, peft_model_id: Any = None, adapter_name: str | None = None, *rest: Any, **options: Any) -> Any:
+        refuse_routed_tensors(options.get("adapter_state_dict") or (rest[1:2] or [None])[0] or ())
+        adapter = None if peft_model_id is None else _open(str(peft_model_id), options)
+        digest = adapter.digest() if adapter else ""
+        if adapter and adapter.routed_layers:
+            _require_merged(self._experts.describe(), digest, f"{peft_model_id} adapts the experts")
+        if self.on_load:
+            self.on_load()
+        if adapter and all(
+            map(is_routed, adapter.tensors.files)
+        ):  # PEFT would complain that it finds nothing to adapt.
+            return None
+        result = type(self._model).load_adapter(self._model, peft_model_id, adapter_name, *rest, **options)
+        name = adapter_name or "default"
+        self._loaded[name] = _Loaded(digest, bool(adapter and adapter.routed_layers), self._values(name))
+        return result
 
-    def unadapted(self, served: Description) -> Description:
-        """Without the fingerprints of routers that both sides have adapted. PEFT keeps the engine's unmerged."""
-        layers = (replace(one, router_fingerprint="") if one.layer in self._merged else one for one in served.layers)
-        return replace(served, layers=tuple(layers))
+    def watch(self) -> None:
+        self._layers = [module for module in self._model.modules() if hasattr(module, "adapter_layer_names")]
 
-    def _require_merged(self, adapter: Adapter, name: str) -> None:
-        theirs = {info.layer: StoredExperts.of(info).adapter for info in self._experts.describe().layers}
-        same = {layer for layer, digest in theirs.items() if digest and digest == adapter.digest(layer)}
-        for layer in adapter.routed_layers:
-            if layer not in same:
-                held = "another adapter" if theirs.get(layer) else "no adapter"
-                raise ConfigError(
-                    f"{name} adapts the experts of layer {layer}, where the service has {held}; {_REMEDY}"
-                )
-        self._merged |= same
+    def switches(self) -> set[tuple[bool, tuple[str, ...]]]:
+        """Whether adapters are off, and which are chosen, in the layers that `watch` found."""
+        return {(layer.disable_adapters, tuple(layer.active_adapters)) for layer in self._layers}
+
+    def has_served(self, served: Description) -> bool:
+        """Whether the service's adapter is one that was loaded here."""
+        return any(one.digest and one.digest == served.origin.adapter_digest for one in self._loaded.values())
+
+    def require_as_served(self, served: Description) -> None:
+        """That the engine applies the service's adapter and no other; or, if that has none, none for the experts."""
+        self.watch()
+        switches, origin = self.switches(), served.origin
+        known = getattr(self._model, "peft_config", {})
+        active = sorted({name for is_off, names in switches if not is_off for name in names if name in known})
+        loaded = {name: self._loaded[name] for name in active if name in self._loaded}
+        for name, one in loaded.items():
+            if one.changes_experts:
+                _require_merged(served, one.digest, f"the engine's adapter {name!r} adapts the experts")
+        if not origin.adapter_digest or not (active or origin.engine_needs_adapter):
+            return
+        same = [name for name, one in loaded.items() if one.digest == origin.adapter_digest]
+        if unknown := [name for name in active if not (name in loaded and loaded[name].digest)]:
+            has = f"has {unknown[0]!r} on, which cannot be identified since load_adapter did not read it from a folder"
+        elif len(same) != 1 or active != same or len(switches) != 1:
+            has = f"has {' and '.join(map(repr, active))} on" if active else "has none on"
+        elif loaded[same[0]].values != self._values(same[0]):
+            has = "has changed its own copy"
+        else:
+            return
+        raise ConfigError(
+            f"the service has merged the adapter {origin.adapter}, and the engine {has}; give the engine that one "
+            "alone (from_pretrained's adapter=, a command's --adapter, or load_adapter, set_adapter and "
+            "enable_adapters), or `update` the service to what the engine has"
+        )
+
+    def _values(self, adapter_name: str) -> list[object]:
+        """In bfloat16, so that a cast of the model is no change."""
+        own = (one for name, one in self._model.named_parameters() if f".{adapter_name}." in name and not one.is_meta)
+        return [weight.detach().reshape(-1)[:SAMPLED_ITEMS].bfloat16().tolist() for weight in own]
+
+
+def _require_merged(served: Description, digest: str, what: str) -> None:
+    if served.origin.adapter_digest != digest:
+        held = "another adapter" if served.origin.adapter_digest else "no adapter"
+        raise ConfigError(f"{what}, where the service has {held}; {_REMEDY}")
 
 
 def refuse_routed_tensors(names: Iterable[str]) -> None:
     if name := next(filter(is_routed, names), None):
         raise ConfigError(
             f"{name} is for routed experts, which are not in this process, so it would be ignored; if it is a "
-            f"fine-tune's, serve that checkpoint; if it is an adapter's, {_REMEDY}"
+            f"fine-tune's, serve or `update` to that checkpoint, and leave its routed experts out here; if it "
+            f"is an adapter's, {_REMEDY}"
         )
 
 

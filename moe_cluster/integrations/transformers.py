@@ -3,8 +3,10 @@
 import json
 import os
 import re
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,13 @@ from safetensors import safe_open
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.hub import cached_file
 
-from moe_cluster.calls import Description, Experts, router_fingerprint
+from moe_cluster.calls import Experts
 from moe_cluster.errors import CheckpointError, ConfigError, one_line, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
 from moe_cluster.integrations.download import without_experts
-from moe_cluster.integrations.lora import AdapterLoader, refuse_routed_tensors
-from moe_cluster.integrations.same_weights import require_same_experts
+from moe_cluster.integrations.guard import Guard
+from moe_cluster.integrations.lora import Adapters, refuse_routed_tensors
+from moe_cluster.integrations.same_weights import local_folder
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _BLOCK = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)(?:\.\w+)?$")
@@ -27,7 +30,6 @@ _NOT_TEXT = re.compile(r"vis[iu]|audio|mtp|attention")  # JetMoE's attention has
 _EXPERT_TENSORS = (
     r"(?<!attention)\.experts\.|\.(block_sparse_moe|mlp)\.(in|out)put_linear\.|\.moe\.(gate|up|down)_proj\."
 )
-_ROUTERS = re.compile(r"(router|gate)(\.(gate|layer|classifier|proj|wg))?\.weight")
 
 
 class RemoteExperts(torch.nn.Module):
@@ -36,16 +38,15 @@ class RemoteExperts(torch.nn.Module):
     def __init__(self, experts: Experts, layer: int) -> None:
         super().__init__()
         self.layer, self._experts = layer, experts
+        self.guard: Guard | None = None
 
     @torch.compiler.disable
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        if self.guard:
+            self.guard.before_layer(self.layer)
         return routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
-
-    def _load_from_state_dict(self, state_dict: Mapping[str, Any], prefix: str, *_: Any, **__: Any) -> None:
-        """PEFT loads an adapter this way, and would pass over the tensors that have no place here."""
-        refuse_routed_tensors(name for name in state_dict if name.startswith(prefix))
 
     def extra_repr(self) -> str:
         return f"layer={self.layer}"
@@ -85,17 +86,20 @@ def from_pretrained(
     experts: Experts | str | Sequence[str],
     *,
     adapter: str | os.PathLike[str] | None = None,
+    check_weights: bool = True,
     **options: Any,
 ) -> Any:
     """`AutoModelForCausalLM.from_pretrained(name, **options)`, with its routed experts computed by `experts`.
 
     `experts` is a `Client`, an address or several, or what `moe_cluster.load` returns. It must hold the same model.
     `adapter` is a PEFT adapter to load. If it changes routed experts, `experts` must have merged it.
+    Without `check_weights` only shapes are compared, as random weights need.
     """
     name, experts = os.fspath(name), connect(experts)
     served, hub = experts.describe(), {key: options[key] for key in _HUB_OPTIONS if key in options}
     with _reading(name):
-        config = options.pop("config", None) or _read_config(name, hub)
+        given_config = options.pop("config", None)
+        config = given_config or _read_config(name, hub)
         stock, config = _model_class(config, name)
         unusual = options.get("variant") or options.get("gguf_file") or options.get("use_safetensors") is False
         files = name if unusual else without_experts(name, **hub) or name
@@ -108,7 +112,7 @@ def from_pretrained(
         for layer, (_, block) in blocks.items():
             require_same_layer(served, layer, _shapes(block, model.config.get_text_config()))
         replace_experts(model, {layer: RemoteExperts(experts, layer) for layer in blocks})
-        model.load_adapter = AdapterLoader(model, experts)
+        model.load_adapter = Adapters(model, experts)
         _forget_expert_weights(model)
         require_private_names(model, "_keys_to_ignore_on_load_unexpected", library="'transformers>=5.27,<6'")
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _EXPERT_TENSORS}
@@ -126,9 +130,30 @@ def from_pretrained(
     if adapter is not None:
         with _reading(os.fspath(adapter)):
             model.load_adapter(os.fspath(adapter))
-    _require_same_routers(model, model.load_adapter.unadapted(served))
-    require_same_experts(served, moe_blocks(model), name, files, **hub)
+    blocks = {layer: block for layer, (_, block) in moe_blocks(model).items()}
+    guard = Guard(model, blocks, experts, model.load_adapter) if check_weights else None
+    if guard:
+        folder = local_folder(files, **hub)
+        with tempfile.TemporaryDirectory() as scratch:
+            if given_config:
+                given_config.save_pretrained(scratch)
+            guard.check_start(served, name, folder, Path(scratch) if given_config else folder)
+        model.load_adapter.on_load = guard.invalidate
+    for module in model.modules():
+        if isinstance(module, RemoteExperts):
+            module.guard = guard
+        if any(isinstance(inner, RemoteExperts) for inner in module.modules()):
+            module.register_load_state_dict_pre_hook(partial(_refuse_state_dict, guard))
+            if isinstance(module, transformers.PreTrainedModel):
+                module.save_pretrained = _refuse_to_save
     return loaded
+
+
+def check_now(model: torch.nn.Module) -> None:
+    """Makes the checks of a model's next pass, so that a server can fail at its start."""
+    guard = next(module.guard for module in model.modules() if isinstance(module, RemoteExperts))
+    if guard:
+        guard.check()
 
 
 def load_tokenizer(name: str) -> Any:
@@ -238,16 +263,19 @@ def _shapes(block: Any, config: Any) -> dict[str, object]:
     return shapes | ({"top_k": top_k} if isinstance(top_k, int) else {})
 
 
-def _require_same_routers(model: torch.nn.Module, served: Description) -> None:
-    """The router is the one weight that both sides hold."""
-    for layer, (_, block) in moe_blocks(model).items():
-        weight = next((tensor for name, tensor in block.named_parameters() if _ROUTERS.fullmatch(name)), None)
-        if weight is None:  # Some routers are small networks, of which the service holds nothing.
-            continue
-        # float16 has rounded the small values a second time, and an offloaded weight is not here to read.
-        if weight.dtype in (torch.float32, torch.bfloat16) and not weight.is_meta and model.dtype != torch.float16:
-            fingerprint = router_fingerprint(weight.detach().float().cpu().numpy())
-            require_same_layer(served, layer, {"router_fingerprint": fingerprint})
+def _refuse_state_dict(guard: Guard | None, _: Any, state_dict: Mapping[str, Any], *__: Any) -> None:
+    """It runs before any tensor is copied. PEFT loads adapters this way, and would pass over those for the experts."""
+    refuse_routed_tensors(state_dict)
+    if guard:
+        guard.invalidate()
+
+
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise ConfigError(
+        "this model's routed experts are not in this process, so the checkpoint would lack them; have transformers "
+        "itself load what the service holds now, with any adapter; give that model "
+        "`load_state_dict(model.state_dict(), strict=False)`, and save it"
+    )
 
 
 @contextmanager

@@ -57,6 +57,13 @@ def abstract_weights(plan: Plan) -> LayerWeights[jax.ShapeDtypeStruct]:
 
 def shard_weights(reader: LayerReader, plan: Plan, placement: np.ndarray | None = None) -> LayerWeights[jax.Array]:
     """Puts a layer on the plan's mesh. `placement` gives the expert in each slot (-1: none)."""
+    return read_shards(reader, plan, placement)()
+
+
+def read_shards(
+    reader: LayerReader, plan: Plan, placement: np.ndarray | None = None
+) -> Callable[[], LayerWeights[jax.Array]]:
+    """Reads this host's part of a layer into its own memory. Returns what puts that on the devices."""
     spec, abstract = plan.spec, abstract_weights(plan)
     placement = plan.default_placement if placement is None else np.array(placement)
     maps = _maps(placement, abstract, plan)
@@ -67,9 +74,14 @@ def shard_weights(reader: LayerReader, plan: Plan, placement: np.ndarray | None 
     shared = None
     if spec.shared and abstract.shared:
         stack = _Stack(lambda _, width: reader.shared(width), spec.shared, spec.hidden, abstract.shared, plan)
-        shared = stack.place(np.zeros(1, np.int32))
-    experts = _Stack(reader.expert, spec.experts, spec.expert_hidden, abstract.experts, plan).place(placement)
-    return LayerWeights(jax.tree.map(_replicate, abstract.router, router), experts=experts, shared=shared, **maps)
+        shared = stack.read(np.zeros(1, np.int32))
+    experts = _Stack(reader.expert, spec.experts, spec.expert_hidden, abstract.experts, plan).read(placement)
+
+    def put() -> LayerWeights[jax.Array]:
+        on_devices = jax.tree.map(_replicate, abstract.router, router)
+        return jax.block_until_ready(LayerWeights(on_devices, experts=experts(), shared=shared and shared(), **maps))
+
+    return put
 
 
 class Placed(NamedTuple):
@@ -86,7 +98,7 @@ def move_experts(old: Placed, placement: np.ndarray, reader: LayerReader, plan: 
     abstract, placement = abstract_weights(plan), np.array(placement)
     maps = _maps(placement, abstract, plan)
     stack = _Stack(reader.expert, plan.spec.experts, plan.spec.expert_hidden, abstract.experts, plan)
-    experts = stack.place(placement, old)
+    experts = stack.read(placement, old)()
     return Placed(replace(old.weights, experts=experts, **maps), placement)
 
 
@@ -131,7 +143,8 @@ class _Stack:
         fitting = max(layer // 2, _LEAST_READING_BYTES) // (_READING_BYTES * 3 * hidden * self._width)
         self._readers = min(max(fitting, _READERS[0]), _READERS[-1])
 
-    def place(self, placement: np.ndarray, old: Placed | None = None) -> ExpertWeights[jax.Array]:
+    def read(self, placement: np.ndarray, old: Placed | None = None) -> Callable[[], ExpertWeights[jax.Array]]:
+        """Returns what puts it on the devices."""
         before: dict[jax.Device, list[jax.Array]] = defaultdict(list)
         if old:
             for leaf in jax.tree.leaves(old.weights.experts):
@@ -142,25 +155,29 @@ class _Stack:
         changed = [
             key for key in self._holders if not (old and np.array_equal(old.placement[key[0]], placement[key[0]]))
         ]
-        pieces, pool = [], ThreadPoolExecutor(self._readers)
+        pool = ThreadPoolExecutor(self._readers)
         try:
             # Every device's reads are queued at once, so that a slow store's link stays full between two devices.
             staged = {(slots, shard): self._stage(placement[slots], shard, pool) for slots, shard in changed}
-            for key, devices in self._holders.items():
-                if key not in staged:
-                    pieces += [before[device] for device in devices]
-                    continue
-                host, reads = staged.pop(key)
+            for _, reads in staged.values():
                 for read in reads:
                     read.result()
-                pieces += [jax.block_until_ready(jax.device_put(host, device)) for device in devices]
         finally:
             pool.shutdown(cancel_futures=True)
-        arrays = [
-            jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, list(parts))
-            for shape, parts in zip(self._shapes, zip(*pieces, strict=True), strict=True)
-        ]
-        return jax.tree.unflatten(self._tree, arrays)
+
+        def put() -> ExpertWeights[jax.Array]:
+            pieces = [
+                jax.device_put(staged[key][0], device) if key in staged else before[device]
+                for key, devices in self._holders.items()
+                for device in devices
+            ]
+            arrays = [
+                jax.make_array_from_single_device_arrays(shape.shape, shape.sharding, list(parts))
+                for shape, parts in zip(self._shapes, zip(*pieces, strict=True), strict=True)
+            ]
+            return jax.block_until_ready(jax.tree.unflatten(self._tree, arrays))
+
+        return put
 
     def _remember(self, experts: np.ndarray, shard: int, arrays: list[jax.Array]) -> None:
         for row, expert in enumerate(experts.tolist()):

@@ -1,6 +1,7 @@
 """From a service's status to its metric series. A figure that is missing gives no series, never a zero.
 
 No label names an expert, a process or a generation, so the number of series is fixed by the model and the mesh.
+Only an update begins a new one.
 """
 
 import itertools
@@ -58,6 +59,7 @@ def samples(status: StatusReplyDict, earlier: StatusReplyDict | None = None) -> 
         _traffic(status["traffic"]),
         *(_replica(replica, {"replica": str(number)}) for number, replica in enumerate(status["replicas"])),
         _loads(status, earlier),
+        _weights(status),
     )
     for name, help, labels, value in itertools.chain(*parts):
         yield Sample(f"moe_{name}", help, {"model": status["model"]} | labels, float(value))
@@ -79,6 +81,14 @@ def _traffic(traffic: TrafficDict) -> Iterator[Sample]:
                 yield Sample(f"{name}_bucket", help, {"le": bound}, count)
             yield Sample(f"{name}_count", help, {}, sum(histogram["counts"]))
             yield Sample(f"{name}_sum", help, {}, histogram["sum"])
+
+
+def _weights(status: StatusReplyDict) -> Iterator[Sample]:
+    if status["model_digest"]:
+        labels = {"digest": status["model_digest"], "source": status["source"], "adapter": status["adapter"]}
+        yield Sample("weights_info", "1, with the weights that are served as its labels", labels, 1)
+    for outcome, count in (("committed", status["committed_updates"]), ("failed", status["failed_updates"])):
+        yield Sample("updates_total", "Updates of the weights, by their outcome", {"outcome": outcome}, count)
 
 
 def _replica(replica: ReplicaDict, labels: dict[str, str]) -> Iterator[Sample]:

@@ -1,14 +1,15 @@
 """One host's runtime. It holds the parts together, and picks the runner for each step."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
 
 from moe_cluster.checkpoint import Model
+from moe_cluster.checkpoint.digest import Hashes
 from moe_cluster.kernels.cpu.whole_step import WholeStep
-from moe_cluster.layer.weights import Placed, move_experts, shard_weights
+from moe_cluster.layer.weights import move_experts
 from moe_cluster.planning.cost import Path
 from moe_cluster.planning.sizing import buffer_bytes
 from moe_cluster.runtime.memory import require_room
@@ -18,6 +19,7 @@ from moe_cluster.runtime.programs import Programs
 from moe_cluster.runtime.resident import ResidentWeights
 from moe_cluster.runtime.runners import Runner, WholeStepRunner, XlaRunner, has_whole_step, whole_step
 from moe_cluster.runtime.sharding import Sharding
+from moe_cluster.runtime.staging import Staging
 from moe_cluster.runtime.swaps import Swaps
 from moe_cluster.runtime.transfers import Transfers
 from moe_cluster.runtime.warmup.fallback import settle_kernel
@@ -42,6 +44,7 @@ class Runtime:
         self.runners: dict[int, list[Runner]] = {}
         self.whole_steps: dict[int, WholeStep] = {}  # for the layers that have one
         self._swaps = Swaps(self.weights, options.move_seconds)
+        self._staging: Staging | None = None
 
     def rank_paths(self, bucket: int) -> dict[Path, float]:
         return rank_paths(self.sharding.plan, self.options.choices, bucket)
@@ -64,11 +67,19 @@ class Runtime:
         self.weights.load(layer, reader, placement)
         self._make_runners(layer)
 
-    def load_all(self, reader: Callable[[int], LayerReader], placements: Mapping[int, np.ndarray]) -> Iterator[None]:
-        """Yields after each layer. From a remote store, the next layer's reads fill the link as the last one's end."""
+    def load_all(
+        self, placements: Mapping[int, np.ndarray], through: Callable[[int, LayerReader], LayerReader] | None = None
+    ) -> Iterator[tuple[int, Hashes]]:
+        """Yields what was read of each layer. From a remote store, the next one's reads fill the link as one's end."""
+
+        def load(layer: int) -> tuple[int, Hashes]:
+            reader = self.model.reader(layer)
+            self.load(layer, through(layer, reader) if through else reader, placements.get(layer))
+            return layer, reader.hashes
+
         pool = ThreadPoolExecutor(2 if self.model.is_remote else 1)
         try:
-            yield from pool.map(lambda layer: self.load(layer, reader(layer), placements.get(layer)), self.model.specs)
+            yield from pool.map(load, self.model.specs)
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -84,14 +95,23 @@ class Runtime:
         source, plan = model or self.model, self.sharding.plans[layer]
         self._swaps.prepare(layer, version, lambda old: move_experts(old, placement, source.reader(layer), plan))
 
-    def prepare_weights(self, layer: int, model: Model, version: int) -> None:
-        """The same with other weights, under the placement that the layer has."""
-        plan = self.sharding.plans[layer]
+    def stage(self, model: Model, layer: int) -> tuple[Hashes, bool]:
+        """Reads a layer of new weights, while steps run. Returns its hashes, and whether all layers so far are kept."""
+        staging = self._staging
+        if staging is None or staging.model is not model:
+            self._staging = staging = Staging(model, self.sharding, self.weights, self.options.hosts_on_machine)
+        return self._swaps.in_time(layer, lambda: staging.read(layer)), staging.is_kept
 
-        def build(old: Placed) -> Placed:
-            return Placed(jax.block_until_ready(shard_weights(model.reader(layer), plan, old.placement)), old.placement)
+    def discard(self) -> None:
+        self._staging = None
 
-        self._swaps.prepare(layer, version, build)
+    def commit(self, layers: Iterable[int]) -> None:
+        """Swaps in these of the staged layers, one at a time, since a device has room for only one more."""
+        staging, self._staging = self._staging, None
+        for layer in layers:
+            assert staging
+            self.weights.layers[layer] = self.weights.layers[layer]._replace(weights=staging.layers.pop(layer)())
+            self._make_runners(layer)
 
     def start(self, step: Step, shards: Shards) -> Collect:
         """Returns without waiting for the step. On several devices, XLA keeps the order of one thread's steps only."""

@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Iterable
-from typing import Any
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -18,23 +20,25 @@ from moe_cluster.planning.buckets import bucket_for
 from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.spec import Activations, Choices, ComputeDtype, MeshShape
+from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
+from moe_cluster.wire.passes import LONGEST_WAIT_SECONDS, PassCall, Passes
 from moe_cluster.wire.rows import bad_value
 from moe_cluster.wire.steps import Step, shard_rows
 
 
 class LocalExperts:
-    """The same `describe` and `forward` as a `Client`. A bucket's program is compiled when it is first needed."""
+    """`describe`, `forward` and `update`, as a `Client` has them. A program is compiled when it is first needed."""
 
-    def __init__(self, model: Model, options: RuntimeOptions) -> None:
-        devices = jax.local_devices()
-        self.runtime = runtime = Runtime(model, options, devices[: options.mesh.devices] if options.mesh else devices)
-        runtime.require_room(moves=False)
-        runtime.settle_kernel()
-        model.download()
-        list(tqdm(runtime.load_all(model.reader, {}), "loading layers", len(model.specs), leave=False, disable=None))
-        self._buckets = runtime.sharding.buckets
-        self._description = Description(model.name, model.model_type, model.layer_infos(), self._buckets)
-        self._running = threading.Lock()  # All devices must see the steps in one order.
+    def __init__(self, model: str, options: ModelOptions, runtime: RuntimeOptions) -> None:
+        self._options = options
+        self._runtime_options = runtime
+        self._load(open_model(model, options))
+        self._passes = Passes(list(self._version.specs))
+        self._running = threading.Lock()  # All devices must see the steps in one order. A swap holds it too.
+        self._updating = threading.Lock()
+        self._swaps = 0  # that have begun or ended, so it is odd during one
+        self._passes_may_begin = threading.Event()
+        self._passes_may_begin.set()
 
     def describe(self) -> Description:
         return self._description
@@ -43,16 +47,44 @@ class LocalExperts:
         self, layer: int, x: Any, *, router_logits: Any = None, topk_ids: Any = None, topk_weights: Any = None
     ) -> Any:
         """As `Client.forward`."""
-        largest = self._buckets[-1]
-        if router_logits is None and type(layer) is int and (native := self.runtime.whole_steps.get(layer)):
-            y = try_forward(native, largest, x, topk_ids, topk_weights)
-            if y is not None:
-                return refusing_gradients(y, x, topk_weights)
-        call = check_call(self._description.layer(layer), Inputs.of(x, router_logits, topk_ids, topk_weights))
-        y = np.empty(call.arrays[0].shape, call.arrays[0].dtype)
-        for first in range(0, call.tokens, largest):
-            self._run(call, first, y[first : first + largest])
-        return like(x, router_logits, topk_weights)(y)
+        call = self._enter(layer if type(layer) is int else self._description.layer(layer).layer)
+        answered = False
+        try:
+            while True:  # A call that has met a swap is made again.
+                swaps, version = self._swaps, self._description.version
+                y = self._forward(layer, x, router_logits, topk_ids, topk_weights)
+                if swaps == self._swaps and not swaps % 2:
+                    break
+                with self._running:
+                    pass
+            call.require_one_version("", version, {})
+            answered = True
+        finally:
+            self._passes.leave(call, answered)
+        return y
+
+    def update(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        adapter: str | os.PathLike[str] | None = None,
+        revision: str | None = None,
+        on_progress: Callable[[UpdateProgressDict], object] | None = None,
+    ) -> list[UpdateProgressDict]:
+        """As `Client.update`: all of the new weights are served afterwards, or it raises and none are."""
+        merged = None if adapter is None else os.fspath(adapter)
+        options = replace(self._options, load_format="safetensors", revision=revision, adapter=merged)
+        with self._updating:
+            self._require_open()
+            opened = open_model(os.fspath(model), options)
+            self._version.require_same_shapes(opened)
+            opened.download()
+            try:
+                new, is_kept, progress = self._stage(opened, on_progress)
+                self._commit(new, is_kept)
+            finally:
+                self.runtime.discard()
+        return progress
 
     def close(self) -> None:
         """Frees the weights."""
@@ -65,14 +97,95 @@ class LocalExperts:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _load(self, model: Model) -> None:
+        options, devices = self._runtime_options, jax.local_devices()
+        runtime = Runtime(model, options, devices[: options.mesh.devices] if options.mesh else devices)
+        runtime.require_room(moves=False)
+        runtime.settle_kernel()
+        model.download()
+        try:
+            hashes = dict(tqdm(runtime.load_all({}), "loading layers", len(model.specs), leave=False, disable=None))
+        except BaseException:
+            runtime.unload()  # The traceback would keep its layers, where the old ones must go again.
+            raise
+        self.runtime = runtime
+        self._adopt(model.as_read(hashes, options.choices))
+
+    def _adopt(self, version: Model) -> None:
+        self._version = version
+        self._description = version.describe(self.runtime.sharding.buckets)
+
+    def _enter(self, layer: int) -> PassCall:
+        call = self._passes.enter(layer, threading.current_thread())
+        if call.earlier or self._passes_may_begin.is_set():
+            return call
+        self._passes.leave(call, answered=False)
+        self._passes_may_begin.wait()
+        return self._enter(layer)
+
+    def _stage(
+        self, model: Model, tell: Callable[[UpdateProgressDict], object] | None
+    ) -> tuple[Model, bool, list[UpdateProgressDict]]:
+        new, progress = model, []
+        for layer in model.specs:
+            hashes, is_kept = self.runtime.stage(model, layer)
+            new = new.as_read({layer: hashes}, self._runtime_options.choices)
+            progress.append(cast(UpdateProgressDict, new.progress(layer, self._version)))
+            if tell:
+                tell(progress[-1])
+        new.describe(())  # It reads the samples, which may fail too.
+        return new, is_kept, progress
+
+    def _commit(self, new: Model, is_kept: bool) -> None:
+        old, until = self._version, time.monotonic() + LONGEST_WAIT_SECONDS
+        self._passes_may_begin.clear()
+        try:
+            while self._passes.any_under_way(but=threading.current_thread()) and time.monotonic() < until:
+                time.sleep(1e-3)
+            with self._running:
+                self._require_open()
+                self._swaps += 1
+                try:
+                    self._swap(new, is_kept)
+                except BaseException:
+                    self._swap(old, is_kept=False)
+                    raise
+                finally:
+                    self._swaps += 1
+        finally:
+            self._passes_may_begin.set()
+
+    def _swap(self, version: Model, is_kept: bool) -> None:
+        if is_kept:
+            self.runtime.commit(version.changed_layers(self._version))
+            self._adopt(version)
+        else:
+            self.runtime.unload()
+            self._load(version)
+
+    def _require_open(self) -> None:
+        if not self.runtime.runners:
+            raise CancelledError("these experts have been closed")
+
+    def _forward(self, layer: int, x: Any, router_logits: Any, topk_ids: Any, topk_weights: Any) -> Any:
+        largest = self._description.buckets[-1]
+        if router_logits is None and type(layer) is int and (native := self.runtime.whole_steps.get(layer)):
+            y = try_forward(native, largest, x, topk_ids, topk_weights)
+            if y is not None:
+                return refusing_gradients(y, x, topk_weights)
+        call = check_call(self._description.layer(layer), Inputs.of(x, router_logits, topk_ids, topk_weights))
+        y = np.empty(call.arrays[0].shape, call.arrays[0].dtype)
+        for first in range(0, call.tokens, largest):
+            self._run(call, first, y[first : first + largest])
+        return like(x, router_logits, topk_weights)(y)
+
     def _run(self, call: Call, first: int, y: np.ndarray) -> None:
         """One step, which fills `y` with the answers from token `first` on."""
-        bucket, role = bucket_for(len(y), self._buckets), self.runtime.sharding.role
+        bucket, role = bucket_for(len(y), self._description.buckets), self.runtime.sharding.role
         rows = {shard: shard_rows(len(y), bucket // role.shards, shard) for shard in role.needs}
         shards = {shard: [[array[first:][own] for array in call.arrays]] for shard, own in rows.items()}
         with self._running:
-            if not self.runtime.runners:
-                raise CancelledError("these experts have been closed")
+            self._require_open()
             results = self.runtime.run(Step(call.layer, call.source, bucket, dtype=y.dtype), shards)
         for shard, result in results.items():
             if result.bad_rows:
@@ -106,4 +219,4 @@ def load(
     shape = MeshShape.parse(mesh) if isinstance(mesh, str) else mesh
     choices = Choices(backend, exchange, kernel, None, deterministic, fp8_dispatch, activations)
     runtime = RuntimeOptions(shape, choices, max_batch_tokens)
-    return LocalExperts(open_model(os.fspath(model), options), runtime)
+    return LocalExperts(os.fspath(model), options, runtime)

@@ -24,14 +24,26 @@ def require_room(bytes_per_device: int, spare: int, devices: Sequence[Any], host
 
 
 def require_host_memory(needed: int) -> None:
+    free, _ = _host_memory()
+    if needed > free:
+        raise _too_large(needed, free, "this machine")
+
+
+def can_spare(needed: int) -> bool:
+    """Of this machine's memory. A tenth must stay free, since Ray ends processes when a twentieth is."""
+    free, total = _host_memory()
+    return needed + total // 10 <= free
+
+
+def _host_memory() -> tuple[int, int]:
+    """Free, and in all."""
     memory = psutil.virtual_memory()
     free = memory.total if sys.platform == "darwin" else memory.available  # macOS keeps little free, and compresses
     with suppress(OSError, KeyError, ValueError):  # a container's limit, where there is one
         limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
         usage = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
-        free = min(free, limit - int(usage["anon"]))
-    if needed > free:
-        raise _too_large(needed, free, "this machine")
+        return min(free, limit - int(usage["anon"])), min(memory.total, limit)
+    return free, memory.total
 
 
 def memory_in_use(devices: Sequence[Any]) -> tuple[int, int]:

@@ -1,12 +1,15 @@
-"""Replaces a layer while steps run. It is built beside the old one, and every host swaps it in at the same step."""
+"""Moves a layer's experts while steps run. It is built beside the old one, and all hosts swap it in at one step."""
 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from typing import TypeVar
 
 from moe_cluster.errors import ClusterError, InternalError
 from moe_cluster.layer.weights import Placed
 from moe_cluster.runtime.resident import ResidentWeights
+
+T = TypeVar("T")
 
 
 class Swaps:
@@ -18,15 +21,19 @@ class Swaps:
         self._worker: threading.Thread | None = None
 
     def prepare(self, layer: int, version: int, build: Callable[[Placed], Placed]) -> None:
-        """`build` makes the new layer from the old one. Whatever was prepared before is freed first.
+        """`build` makes the new layer from the old one."""
+        self._prepared[version] = layer, self.in_time(layer, lambda: build(self._weights.layers[layer]))
+
+    def in_time(self, layer: int, read: Callable[[], T]) -> T:
+        """Reads one layer. Whatever was prepared before is freed first.
 
         A read that hangs cannot be interrupted, so it has a thread of its own. What that builds too late is dropped.
         """
-        built: Future[Placed] = Future()
+        built: Future[T] = Future()
 
         def work() -> None:
             try:
-                built.set_result(build(self._weights.layers[layer]))
+                built.set_result(read())
             except Exception as error:
                 built.set_exception(error)
 
@@ -34,7 +41,7 @@ class Swaps:
             self._prepared.clear()
             if self._worker and self._worker.is_alive():  # There is room for only one more layer.
                 raise ClusterError(
-                    "a host is still reading a layer for an earlier move; try again once its store answers"
+                    "a host is still reading a layer for an earlier move or update; try again once its store answers"
                 )
             self._worker = threading.Thread(target=work, daemon=True)
             self._worker.start()
@@ -42,7 +49,7 @@ class Swaps:
             if not built.done():
                 remedy = "it is served as it was. Check the weights' store, or raise --start-timeout"
                 raise ClusterError(f"a host did not read layer {layer} within {self._seconds:g} s, so {remedy}")
-            self._prepared[version] = layer, built.result()
+            return built.result()
 
     def swap(self, version: int) -> int:
         """Makes the prepared layer the resident one, and returns its number."""

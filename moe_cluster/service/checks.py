@@ -10,12 +10,12 @@ import numpy as np
 from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.balancing.placement_file import Placements
 from moe_cluster.checkpoint import Model, ModelOptions, open_model
-from moe_cluster.checkpoint.fingerprint import model_fingerprint
 from moe_cluster.errors import ConfigError
 from moe_cluster.planning.layout import choose_path, expert_shards, weight_bytes
 from moe_cluster.planning.slots import slots_per_device
 from moe_cluster.runtime.memory import require_host_memory
 from moe_cluster.runtime.options import RuntimeOptions
+from moe_cluster.service.certificate import authority_file, own_certificate
 from moe_cluster.service.config import ServiceConfig
 from moe_cluster.service.values import is_loopback, require_free_port
 from moe_cluster.serving.frontend.access import Access
@@ -33,13 +33,17 @@ class Checked:
     access: Access
     gang: GangSpec
     placements: dict[int, np.ndarray]  # by layer, from `--placement`
-    fingerprint: str  # of the model
+
+    @property
+    def authority(self) -> Path | None:
+        """What clients must trust, if the service has made its own certificate."""
+        return authority_file() if self.access.tls and not self.config.tls_cert else None
 
 
 def check(config: ServiceConfig) -> Checked:
     access = access_from(config)
     _require_free_ports(config)
-    model, fingerprint = open_served(config)
+    model = open_served(config)
     mesh = _known_mesh(config, model)
     asked, placements = starting_placements(config, model, mesh)
     runtime = RuntimeOptions(
@@ -60,15 +64,14 @@ def check(config: ServiceConfig) -> Checked:
         start_timeout=config.start_timeout,
         log_level=config.log_level,
     )
-    return Checked(config, access, gang, placements, fingerprint)
+    return Checked(config, access, gang, placements)
 
 
-def open_served(config: ServiceConfig) -> tuple[Model, str]:
-    """The model, with every header checked, and its fingerprint."""
+def open_served(config: ServiceConfig) -> Model:
+    """With every header checked."""
     options = ModelOptions(config.layers, config.dtype, config.quantize, config.load_format, config.revision)
     options = replace(options, adapter=None if config.adapter is None else str(config.adapter))
-    model = open_model(config.model, options)
-    return model, model_fingerprint(model, options)
+    return open_model(config.model, options)
 
 
 def access_from(config: ServiceConfig) -> Access:
@@ -77,6 +80,7 @@ def access_from(config: ServiceConfig) -> Access:
         tokens_from(config.token_file, TOKEN_VARIABLE),
         tokens_from(config.admin_token_file, ADMIN_TOKEN_VARIABLE),
         None if tls == Tls() else tls,
+        config.plaintext_rows,
     )
     tls.read()
     loopback = is_loopback(config.listen)
@@ -85,8 +89,8 @@ def access_from(config: ServiceConfig) -> Access:
             f"on {config.listen} anyone who reaches the port could use the service: "
             "give --token-file or --tls-client-ca, or add --insecure to allow it"
         )
-    if not loopback and access.tokens and not access.tls:
-        log.warning("without --tls-cert, tokens and rows cross the network unencrypted")
+    if not (loopback or access.tls or config.insecure):
+        access = replace(access, tls=own_certificate(config.listen))
     if config.ray_address and os.environ.get("RAY_AUTH_MODE", "").lower() != "token":
         log.warning("RAY_AUTH_MODE is not `token`: anyone who reaches Ray's ports can run code on the hosts")
     return access

@@ -13,6 +13,7 @@ from typing import Self
 from moe_cluster.errors import ClusterError, Error, needs_extra
 from moe_cluster.service.config import File, ServiceConfig, parse_settings
 from moe_cluster.service.config_file import make_config
+from moe_cluster.transport.credentials import Tls
 
 _STOP_SECONDS = 30  # for the child's own clean-up, after its drain
 
@@ -22,11 +23,13 @@ class Service:
 
     def __init__(self, config: ServiceConfig) -> None:
         with needs_extra("server"):
+            from moe_cluster.service.certificate import NAME
             from moe_cluster.service.checks import check
 
         # The model is opened here, where the caller's own families and filesystems are registered.
         checked = check(replace(config, until_stdin_closes=True))
         self.config, self._owner = config, os.getpid()
+        self.tls = Tls(checked.authority, server_name=NAME) if checked.authority else None  # for its clients
         # In a session of its own, it does not get the Ctrl-C that interrupts a notebook's cell.
         self._process = child = subprocess.Popen(
             [sys.executable, "-m", __package__], stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True

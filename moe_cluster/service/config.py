@@ -83,15 +83,17 @@ class ServiceConfig:
     drain_timeout: float = _front(30.0, _seconds, "SECONDS", "after SIGTERM")
     max_queued_bytes: int = _front(Limits.max_queued_bytes, values.whole_number(1 << 20), "N")
     log_level: LogLevel = _front("info", get_args(LogLevel), help="of the front-end and the hosts")
+    group: str | None = _front(None, str, "NAME", "its front-ends share updates, and keep them in Ray")
     until_stdin_closes: bool = _front(False, _truth, help="stop when the program that started this one ends")
 
-    listen: str = _access("127.0.0.1", values.ip_address, "IP", "beyond loopback needs a token or mutual TLS")
+    listen: str = _access("127.0.0.1", values.ip_address, "IP", "beyond loopback it has TLS, and needs a token")
     token_file: File | None = _access(None, str, "FILE", "what clients must send; default: $MOE_CLUSTER_TOKEN")
     admin_token_file: File | None = _access(None, str, "FILE", "for admin calls; default: $MOE_CLUSTER_ADMIN_TOKEN")
     tls_cert: File | None = _access(None, str, "FILE", "the service's certificate chain, in PEM form")
     tls_key: File | None = _access(None, str, "FILE", "and its key")
     tls_client_ca: File | None = _access(None, str, "FILE", "mutual TLS: clients need this authority's certificate")
-    insecure: bool = _access(False, _truth, help="let anyone who can reach the port use the service, and update it")
+    insecure: bool = _access(False, _truth, help="beyond loopback, do without a token and without TLS, unless given")
+    plaintext_rows: bool = _access(False, _truth, help="rows travel unencrypted, which is quicker; tokens never do")
 
     spare_slots: int = _balancing(0, values.whole_number(0), "N", "on each device, for copies of hot experts")
     placement: File | None = _balancing(None, str, "FILE", "start from what `rebalance --save` wrote")
@@ -130,6 +132,9 @@ class ServiceConfig:
         return {
             "--tpu reserves a slice of a Ray cluster: add --ray-address, or on one TPU VM use --platform tpu": (
                 self.tpu and embedded
+            ),
+            "--group keeps updates in a Ray cluster that outlives the front-end: add --ray-address": (
+                self.group and embedded
             ),
             "--tpu decides the number of hosts: leave out --hosts": self.tpu and self.hosts,
             "--metrics-port is for the embedded cluster: give `ray start` its --metrics-export-port": (

@@ -10,23 +10,21 @@ import threading
 from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
-from functools import partial
 
 from moe_cluster.actors.cluster import Dashboard, embedded_cluster, existing_cluster
 from moe_cluster.balancing.rebalancer import RebalancePolicy
-from moe_cluster.calls import Description, Limits
-from moe_cluster.checkpoint import Model
+from moe_cluster.calls import Limits
 from moe_cluster.monitoring.logs import start_logging
 from moe_cluster.planning.layout import ServiceLayout
-from moe_cluster.service.checks import Checked, open_served
-from moe_cluster.service.config import ServiceConfig
-from moe_cluster.serving.frontend.replica import Origin
+from moe_cluster.service.certificate import OTHER_NAMES
+from moe_cluster.service.checks import Checked
+from moe_cluster.service.versions import ServiceVersions
 from moe_cluster.serving.frontend.server import Ports, Server
+from moe_cluster.serving.frontend.updating import named
 from moe_cluster.serving.host.spec import IngressOptions
 from moe_cluster.serving.process import tune_process
 from moe_cluster.transport.capacity import raise_file_limit
 from moe_cluster.transport.credentials import ADMIN_TOKEN_VARIABLE, TOKEN_VARIABLE
-from moe_cluster.wire import moe_pb2 as pb
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +60,11 @@ def run(checked: Checked, on_ready: Callable[[str], None]) -> None:
 
 async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str], None]) -> None:
     from moe_cluster.actors import metrics  # These import Ray, which the cluster has set up by now.
+    from moe_cluster.actors.group import FrontEndGroup
     from moe_cluster.actors.remote import own_ip
     from moe_cluster.actors.supervisor import Supervisor
 
-    config, model, name = checked.config, checked.gang.model, f"moe-{secrets.token_hex(3)}"
+    config, name = checked.config, f"moe-{secrets.token_hex(3)}"
     for label, url in (("Ray dashboard", dashboard.url), ("metrics", dashboard.metrics)):
         if url:
             log.info("%s: %s%s", label, url, dashboard.token_file and f" (its token is in {dashboard.token_file})")
@@ -74,18 +73,30 @@ async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str
     limits = Limits(message_bytes, max_queued_bytes=config.max_queued_bytes)
     policy = RebalancePolicy(config.rebalance_above, config.rebalance_interval, config.rebalance_window)
     here = own_ip() if config.ray_address and config.listen in ("0.0.0.0", "::") else ""
-    server = Server(
-        Ports(config.listen, config.port, config.health_port, config.direct_port, here), limits, checked.access
+    ports = Ports(config.listen, config.port, config.health_port, config.direct_port, here)
+    server = Server(ports, limits, checked.access)
+    if checked.authority:
+        flags = f"--tls-ca {checked.authority}, or tls=moe_cluster.Tls({str(checked.authority)!r})"
+        log.info("TLS is on, so clients need a copy of this file: %s. %s", flags, OTHER_NAMES)
+    is_waived = config.plaintext_rows or (config.insecure and checked.access.tls is None)
+    ingress = IngressOptions(
+        server.key,
+        tls=checked.access.encrypts_rows,
+        tls_between_machines=not is_waived,
+        listen=config.listen,
+        port=config.ingress_port,
+        batching=config.batching,
+        convoys=config.convoys,
     )
-    tls = checked.access.tls is not None
-    ingress = IngressOptions(server.key, tls, config.listen, config.ingress_port, config.batching, config.convoys)
-    replicas = [Supervisor(checked.gang, f"{name}-slice{number}", ingress, limits) for number in range(config.replicas)]
-    await server.start(model.name, replicas, dashboard.url)
+    versions = ServiceVersions(config, FrontEndGroup(config.group) if config.group else None)
+    gang = replace(checked.gang, model=await asyncio.to_thread(versions.first, checked.gang.model))
+    replicas = [Supervisor(gang, f"{name}-slice{number}", ingress, limits) for number in range(config.replicas)]
+    await server.start(gang.model.name, replicas, dashboard.url)
     if server.health_address:
         log.info("health on %s", server.health_address)
 
     async def keep(replica: Supervisor, started: asyncio.Future[ServiceLayout]) -> None:
-        replica.placements, replica.origins = dict(checked.placements), {i.layer: Origin(model, i) for i in layers}
+        replica.placements = dict(checked.placements)
         started.set_result(await replica.start())
         await replica.keep_running(server.refresh)
 
@@ -93,18 +104,18 @@ async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str
         async with asyncio.TaskGroup() as tasks:
             _stop_on_signals(server, config.drain_timeout, tasks)
             tasks.create_task(metrics.export(server.status))
-            layers = await asyncio.to_thread(model.layer_infos)
+            await asyncio.to_thread(gang.model.describe, ())  # It reads the samples.
             starts = [asyncio.Future[ServiceLayout]() for _ in replicas]
             for replica, started in zip(replicas, starts, strict=True):
                 tasks.create_task(keep(replica, started))
             layout, *_ = await asyncio.gather(*starts)
-            description = Description(model.name, model.model_type, layers, layout.buckets, limits, checked.fingerprint)
-            await server.open(
-                description, layout, None if config.deterministic else policy, partial(_open_update, config)
-            )
+            while newer := await asyncio.to_thread(versions.newer, replicas[0].model):
+                await asyncio.gather(*(replica.reload(newer) for replica in replicas))
+            version = versions.settle([replica.model for replica in replicas])
+            updater = await server.open(version, layout, None if config.deterministic else policy, versions)
             tasks.create_task(server.keep_balanced())
-            digests = " ".join(f"{info.layer}:{info.weights_digest}" for info in layers)
-            log.info("%d layers on %s, with weights %s", len(layers), layout.mesh, digests)
+            tasks.create_task(versions.follow(updater))
+            log.info("%d layers on %s, of %s", len(version.specs), layout.mesh, named(version))
             tune_process()
             on_ready(server.address)
     except ExceptionGroup as failures:
@@ -113,15 +124,6 @@ async def _serve(checked: Checked, dashboard: Dashboard, on_ready: Callable[[str
         await server.stop()
         for replica in replicas:
             replica.stop()
-
-
-def _open_update(config: ServiceConfig, request: pb.UpdateRequest) -> tuple[Model, str]:
-    """New weights are read as the first were, with the same layers, dtype and rounding."""
-    source = replace(config, model=request.model, revision=request.revision or None, adapter=request.adapter or None)
-    model, fingerprint = open_served(replace(source, load_format="safetensors"))
-    if not config.ray_address:
-        model.download()
-    return model, fingerprint
 
 
 def _stop_on_signals(server: Server, drain_seconds: float, tasks: asyncio.TaskGroup) -> None:

@@ -18,9 +18,11 @@ from moe_cluster.errors import (
 from moe_cluster.monitoring.meters import Meters
 from moe_cluster.monitoring.slowness import SLOW_SECONDS, StallClock
 from moe_cluster.serving.admission import Admission, Lease
+from moe_cluster.serving.gate import Gate
 from moe_cluster.serving.jobs import RESTARTING, Executor, Job
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.direct import Envelope, Reply
+from moe_cluster.wire.hosts_pb2 import Hold
 
 STARTING = "the hosts are starting"
 Deliver = Callable[[Reply | Error], object]
@@ -41,6 +43,8 @@ class Ingress:
         self._layers: dict[int, LayerInfo] = {}
         self._jobs: dict[Job, tuple[Deliver, Lease | None]] = {}
         self._plain_forms: set[object] = set()  # of inputs that were valid just as they came
+        self._version = 0
+        self._gate = Gate()
         self._stalls = StallClock()
         self._loop = asyncio.get_running_loop()
         self._sweeps_at = math.inf
@@ -48,6 +52,7 @@ class Ingress:
 
     def serve(self, description: Description) -> None:
         self._layers = {info.layer: info for info in description.layers}
+        self._version = description.version
         self.description = description
 
     def accept(self, id: int, lease: Lease, envelope: Envelope, inputs: Inputs) -> Job:
@@ -80,16 +85,19 @@ class Ingress:
         if job.deadline < self._sweeps_at:
             self._sweeps_at = job.deadline
             self._loop.call_soon_threadsafe(self._sweep_now.set)
-        layer, pinned = job.call.layer, job.envelope.digest
-        served = self._layers[layer].weights_digest
-        if pinned and pinned != served:
-            self.finish(job, WeightsChangedError.of(layer, pinned, served))
-        elif job.call.tokens:
-            self._executor.add(job, more)
-        else:
-            self.finish(job, Reply(job.call.arrays[:1], 0, 0, served))
+        if not self._gate.holds(job):
+            self._run(job, more)
+
+    def hold(self, hold: Hold) -> pb.Passes:
+        """On a host: makes calls wait, or lets them go on. Returns the passes that are under way."""
+        released = self._gate.set(hold)
+        for job in released:
+            if not job.done:
+                self._run(job, more=True)
+        return self._gate.passes(list(self._jobs)) if hold else pb.Passes()
 
     def finish(self, job: Job, outcome: Reply | Error) -> None:
+        self._gate.leave(job)
         deliver, lease = self._jobs.pop(job, (None, None))
         if deliver is None:
             return
@@ -121,6 +129,16 @@ class Ingress:
             await self._sweep_now.wait()
             timer.cancel()
             await asyncio.sleep(1e-3 + 2e-5 * len(self._jobs))  # So the sweeps take a few percent of the time.
+
+    def _run(self, job: Job, more: bool) -> None:
+        layer, pinned = job.call.layer, job.envelope.digest
+        served = self._layers[layer].weights_digest
+        if pinned and pinned != served:
+            self.finish(job, WeightsChangedError.of(layer, pinned, served))
+        elif job.call.tokens:
+            self._executor.add(job, more)
+        else:
+            self.finish(job, Reply(job.call.arrays[:1], 0, 0, served, self._version))
 
     def _check(self, info: LayerInfo, inputs: Inputs, lease: Lease) -> Call:
         """An engine sends the same shapes again and again, and looking them up is quicker than checking."""

@@ -9,7 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError, Message
 
 from moe_cluster.arrays import FLOATS, FP8
-from moe_cluster.calls import Description, LayerInfo, Limits
+from moe_cluster.calls import Description, LayerInfo, Limits, Origin, TensorSample
 from moe_cluster.errors import Error, InvalidArgumentError, WeightsChangedError, error_for
 from moe_cluster.spec import Routing
 from moe_cluster.wire import moe_pb2 as pb
@@ -80,9 +80,18 @@ def read_error(error: pb.Error) -> Error:
 def read_description(reply: pb.DescribeReply) -> Description:
     fields = to_dict(reply)
     layers = tuple(LayerInfo(**layer | {"routing": Routing(**layer["routing"])}) for layer in fields["layers"])
-    limits = Limits(**fields["limits"])
-    fingerprints = reply.model_fingerprint, tuple(reply.earlier_fingerprints)
-    return Description(reply.model, reply.model_type, layers, tuple(reply.buckets), limits, *fingerprints)
+    samples = tuple(TensorSample(**one | {"shape": tuple(one["shape"])}) for one in fields["origin"]["samples"])
+    return Description(
+        reply.model,
+        reply.model_type,
+        layers,
+        tuple(reply.buckets),
+        Limits(**fields["limits"]),
+        reply.model_fingerprint,
+        reply.model_digest,
+        Origin(**fields["origin"] | {"samples": samples}),
+        reply.updating,
+    )
 
 
 def to_dict(message: Message) -> Any:

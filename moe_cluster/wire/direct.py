@@ -11,6 +11,7 @@ import numpy as np
 from moe_cluster.calls import Inputs
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.wire.codec import CODES, DTYPES, dtype_code
+from moe_cluster.wire.passes import Mark
 
 REQUEST, CANCEL, REPLY, ERROR, WATCH, ROUTES = range(4, 10)  # types of frame
 IN_STEP, ORDER, REPORT, STEP, NEWS = range(64, 69)  # These pass only among a front-end and its hosts.
@@ -21,9 +22,9 @@ ALONE_AFTER = 2  # losses of its hosts, after which a request has its steps to i
 # most time left then go first: its newest, and any that are more patient than the rest.
 OVERLOAD_SECONDS = 1.0
 
-_REQUEST = struct.Struct("<iIdQ16sI20sB?6x")
+_REQUEST = struct.Struct("<iIdQ16sI20sB???I")
 _TENSORS = struct.Struct("<4I4B")  # within that: their widths and dtypes
-_REPLY = struct.Struct("<dd16sIIB7x")
+_REPLY = struct.Struct("<dd16sIIB3xI")
 _SMALL = 16 << 10  # bytes, which are quicker to copy than to view
 
 
@@ -37,6 +38,7 @@ class Envelope(NamedTuple):
     losses: int = 0  # how often it has lost its hosts
     share: int = WHOLE
     client: int = 0  # Ignored unless the request was relayed.
+    mark: Mark = Mark()
 
 
 class Reply(NamedTuple):
@@ -44,6 +46,7 @@ class Reply(NamedTuple):
     queue_seconds: float
     compute_seconds: float
     digest: str
+    version: int = 0  # of the whole model
 
     @property
     def y(self) -> np.ndarray:
@@ -61,9 +64,10 @@ def write_request(envelope: Envelope, inputs: Inputs) -> list[Any]:
         if array is not None:
             widths[index], codes[index] = array.shape[1], dtype_code(Inputs._fields[index], array)
             parts.append(raw(array))
-    layer, timeout, impatient, digest, losses, share, client = envelope
+    layer, timeout, impatient, digest, losses, share, client, (pass_id, continues, ends) = envelope
     tensors = _TENSORS.pack(*widths, *codes)
-    parts[0] = _REQUEST.pack(layer, len(inputs.x), timeout, client, digest.encode(), share, tensors, losses, impatient)
+    flags = losses, impatient, continues, ends
+    parts[0] = _REQUEST.pack(layer, len(inputs.x), timeout, client, digest.encode(), share, tensors, *flags, pass_id)
     return parts
 
 
@@ -71,7 +75,8 @@ def read_request(payload: Any, client: int | None = None) -> tuple[Envelope, Inp
     """The arrays are views of the payload. `client` is who sent it, unless the request was relayed."""
     if len(payload) < _REQUEST.size:
         raise InvalidArgumentError(f"message: expected a header of {_REQUEST.size} bytes, got {len(payload)}")
-    layer, tokens, timeout, named, digest, share, tensors, losses, impatient = _REQUEST.unpack_from(payload)
+    header = _REQUEST.unpack_from(payload)
+    layer, tokens, timeout, named, digest, share, tensors, losses, impatient, continues, ends, pass_id = header
     columns, row_bytes = _columns(tensors)
     if len(payload) != _REQUEST.size + tokens * row_bytes:
         expected = _REQUEST.size + tokens * row_bytes
@@ -85,19 +90,20 @@ def read_request(payload: Any, client: int | None = None) -> tuple[Envelope, Inp
         client = named
     elif losses > 1:  # Only the relay may count further losses.
         losses = 1
-    return Envelope(layer, timeout, impatient, _text(digest), losses, share, client), Inputs(*arrays)
+    mark = Mark(pass_id, continues, ends)
+    return Envelope(layer, timeout, impatient, _text(digest), losses, share, client, mark), Inputs(*arrays)
 
 
 def write_reply(reply: Reply) -> list[Any]:
-    parts, queue_seconds, compute_seconds, digest = reply
+    parts, queue_seconds, compute_seconds, digest, version = reply
     form = reply.tokens, parts[0].shape[1], CODES[parts[0].dtype]
-    return [_REPLY.pack(queue_seconds, compute_seconds, digest.encode(), *form), *map(raw, parts)]
+    return [_REPLY.pack(queue_seconds, compute_seconds, digest.encode(), *form, version), *map(raw, parts)]
 
 
 def read_reply(payload: Any) -> Reply:
-    queue_seconds, compute_seconds, digest, tokens, width, code = _REPLY.unpack_from(payload)
+    queue_seconds, compute_seconds, digest, tokens, width, code, version = _REPLY.unpack_from(payload)
     y = np.ndarray((tokens, width), DTYPES[code], payload, _REPLY.size)
-    return Reply([y], queue_seconds, compute_seconds, _text(digest))
+    return Reply([y], queue_seconds, compute_seconds, _text(digest), version)
 
 
 def longest_reply(x: np.ndarray) -> int:
@@ -109,11 +115,11 @@ def joined(replies: Sequence[Reply], at_once: bool) -> Reply | None:
     """The reply to a request whose parts ran at once, or one after another. None if their weights differed."""
     if len(replies) == 1:
         return replies[0]
-    parts, queued, computed, digests = zip(*replies, strict=True)
-    if len(set(digests)) > 1:
+    parts, queued, computed, digests, versions = zip(*replies, strict=True)
+    if len(set(digests)) > 1 or len(set(versions)) > 1:
         return None
     total = max if at_once else sum
-    return Reply([*itertools.chain(*parts)], total(queued), total(computed), digests[0])
+    return Reply([*itertools.chain(*parts)], total(queued), total(computed), digests[0], versions[0])
 
 
 def raw(array: np.ndarray) -> Any:

@@ -24,17 +24,19 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoe_cluster/v1/hosts.proto\x12\x11moe_cluster.hosts\"G\n\x05Order\x12\r\n\x05\x63ount\x18\x01 \x01(\x08\x12\r\n\x05\x64rain\x18\x02 \x01(\x08\x12\x14\n\x07version\x18\x03 \x01(\x05H\x00\x88\x01\x01\x42\n\n\x08_version\"\x9f\x01\n\x06Report\x12\x0f\n\x07traffic\x18\x01 \x01(\x0c\x12\x0e\n\x06vitals\x18\x02 \x01(\x0c\x12.\n\x06layers\x18\x03 \x03(\x0b\x32\x1e.moe_cluster.hosts.LayerReport\x12\x12\n\nunanswered\x18\x04 \x01(\x03\x12\x0c\n\x04step\x18\x05 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x06 \x01(\x01\x12\x0c\n\x04slow\x18\x07 \x03(\x0c\"U\n\x0bLayerReport\x12\r\n\x05layer\x18\x01 \x01(\x05\x12\r\n\x05pairs\x18\x02 \x01(\x0c\x12\x15\n\rsampled_slots\x18\x03 \x01(\x0c\x12\x11\n\tplacement\x18\x04 \x01(\x0c\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1amoe_cluster/v1/hosts.proto\x12\x11moe_cluster.hosts\"|\n\x05Order\x12\r\n\x05\x63ount\x18\x01 \x01(\x08\x12\r\n\x05\x64rain\x18\x02 \x01(\x08\x12\x14\n\x07version\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12*\n\x04hold\x18\x04 \x01(\x0e\x32\x17.moe_cluster.hosts.HoldH\x01\x88\x01\x01\x42\n\n\x08_versionB\x07\n\x05_hold\"\xaf\x01\n\x06Report\x12\x0f\n\x07traffic\x18\x01 \x01(\x0c\x12\x0e\n\x06vitals\x18\x02 \x01(\x0c\x12.\n\x06layers\x18\x03 \x03(\x0b\x32\x1e.moe_cluster.hosts.LayerReport\x12\x12\n\nunanswered\x18\x04 \x01(\x03\x12\x0c\n\x04step\x18\x05 \x01(\x03\x12\x14\n\x0cstep_seconds\x18\x06 \x01(\x01\x12\x0c\n\x04slow\x18\x07 \x03(\x0c\x12\x0e\n\x06passes\x18\x08 \x01(\x0c\"U\n\x0bLayerReport\x12\r\n\x05layer\x18\x01 \x01(\x05\x12\r\n\x05pairs\x18\x02 \x01(\x0c\x12\x15\n\rsampled_slots\x18\x03 \x01(\x0c\x12\x11\n\tplacement\x18\x04 \x01(\x0c*8\n\x04Hold\x12\r\n\tHOLD_NONE\x10\x00\x12\x13\n\x0fHOLD_NEW_PASSES\x10\x01\x12\x0c\n\x08HOLD_ALL\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'moe_cluster.wire.hosts_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_HOLD']._serialized_start=440
+  _globals['_HOLD']._serialized_end=496
   _globals['_ORDER']._serialized_start=49
-  _globals['_ORDER']._serialized_end=120
-  _globals['_REPORT']._serialized_start=123
-  _globals['_REPORT']._serialized_end=282
-  _globals['_LAYERREPORT']._serialized_start=284
-  _globals['_LAYERREPORT']._serialized_end=369
+  _globals['_ORDER']._serialized_end=173
+  _globals['_REPORT']._serialized_start=176
+  _globals['_REPORT']._serialized_end=351
+  _globals['_LAYERREPORT']._serialized_start=353
+  _globals['_LAYERREPORT']._serialized_end=438
 # @@protoc_insertion_point(module_scope)

@@ -43,7 +43,9 @@ class Parsed(NamedTuple):
         """What a `ForwardReply` holds."""
         if (reply := self.message).HasField("error"):
             return read_error(reply.error)
-        return Reply([self.tensor("y")], reply.queue_seconds, reply.compute_seconds, reply.weights_digest)
+        return Reply(
+            [self.tensor("y")], reply.queue_seconds, reply.compute_seconds, reply.weights_digest, reply.version
+        )
 
 
 def write_message(message: Any, tensors: Mapping[str, np.ndarray]) -> bytes:
@@ -53,8 +55,9 @@ def write_message(message: Any, tensors: Mapping[str, np.ndarray]) -> bytes:
 
 
 def write_reply(id: int, shape: Sequence[int], reply: Reply) -> bytes:
-    parts, queued, computed, digest = reply
+    parts, queued, computed, digest, version = reply
     message = pb.ForwardReply(id=id, queue_seconds=queued, compute_seconds=computed, weights_digest=digest)
+    message.version = version
     tail = _fill(message, "y", shape, parts)
     return b"".join([message.SerializeToString(), *tail])
 

@@ -35,7 +35,7 @@ class Tensor(_message.Message):
     def __init__(self, dtype: _Optional[_Union[DType, str]] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class ForwardRequest(_message.Message):
-    __slots__ = ("id", "layer", "x", "router_logits", "topk_ids", "topk_weights", "timeout_seconds", "cancel", "impatient", "weights_digest")
+    __slots__ = ("id", "layer", "x", "router_logits", "topk_ids", "topk_weights", "timeout_seconds", "cancel", "impatient", "weights_digest", "part_of")
     ID_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     X_FIELD_NUMBER: _ClassVar[int]
@@ -46,6 +46,7 @@ class ForwardRequest(_message.Message):
     CANCEL_FIELD_NUMBER: _ClassVar[int]
     IMPATIENT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    PART_OF_FIELD_NUMBER: _ClassVar[int]
     id: int
     layer: int
     x: Tensor
@@ -56,23 +57,36 @@ class ForwardRequest(_message.Message):
     cancel: bool
     impatient: bool
     weights_digest: str
-    def __init__(self, id: _Optional[int] = ..., layer: _Optional[int] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., router_logits: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., cancel: _Optional[bool] = ..., impatient: _Optional[bool] = ..., weights_digest: _Optional[str] = ...) -> None: ...
+    part_of: Pass
+    def __init__(self, id: _Optional[int] = ..., layer: _Optional[int] = ..., x: _Optional[_Union[Tensor, _Mapping]] = ..., router_logits: _Optional[_Union[Tensor, _Mapping]] = ..., topk_ids: _Optional[_Union[Tensor, _Mapping]] = ..., topk_weights: _Optional[_Union[Tensor, _Mapping]] = ..., timeout_seconds: _Optional[float] = ..., cancel: _Optional[bool] = ..., impatient: _Optional[bool] = ..., weights_digest: _Optional[str] = ..., part_of: _Optional[_Union[Pass, _Mapping]] = ...) -> None: ...
+
+class Pass(_message.Message):
+    __slots__ = ("id", "continues", "ends")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    CONTINUES_FIELD_NUMBER: _ClassVar[int]
+    ENDS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    continues: bool
+    ends: bool
+    def __init__(self, id: _Optional[int] = ..., continues: _Optional[bool] = ..., ends: _Optional[bool] = ...) -> None: ...
 
 class ForwardReply(_message.Message):
-    __slots__ = ("id", "y", "queue_seconds", "compute_seconds", "error", "weights_digest")
+    __slots__ = ("id", "y", "queue_seconds", "compute_seconds", "error", "weights_digest", "version")
     ID_FIELD_NUMBER: _ClassVar[int]
     Y_FIELD_NUMBER: _ClassVar[int]
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     id: int
     y: Tensor
     queue_seconds: float
     compute_seconds: float
     error: Error
     weights_digest: str
-    def __init__(self, id: _Optional[int] = ..., y: _Optional[_Union[Tensor, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., weights_digest: _Optional[str] = ...) -> None: ...
+    version: int
+    def __init__(self, id: _Optional[int] = ..., y: _Optional[_Union[Tensor, _Mapping]] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., error: _Optional[_Union[Error, _Mapping]] = ..., weights_digest: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Error(_message.Message):
     __slots__ = ("code", "message")
@@ -89,7 +103,7 @@ class DescribeRequest(_message.Message):
     def __init__(self, direct: _Optional[bool] = ...) -> None: ...
 
 class DescribeReply(_message.Message):
-    __slots__ = ("model", "model_type", "layers", "buckets", "limits", "offer", "model_fingerprint", "earlier_fingerprints")
+    __slots__ = ("model", "model_type", "layers", "buckets", "limits", "offer", "model_fingerprint", "earlier_fingerprints", "model_digest", "origin", "updating")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     MODEL_TYPE_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -98,6 +112,9 @@ class DescribeReply(_message.Message):
     OFFER_FIELD_NUMBER: _ClassVar[int]
     MODEL_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     EARLIER_FINGERPRINTS_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    UPDATING_FIELD_NUMBER: _ClassVar[int]
     model: str
     model_type: str
     layers: _containers.RepeatedCompositeFieldContainer[LayerInfo]
@@ -106,23 +123,56 @@ class DescribeReply(_message.Message):
     offer: Offer
     model_fingerprint: str
     earlier_fingerprints: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., model_fingerprint: _Optional[str] = ..., earlier_fingerprints: _Optional[_Iterable[str]] = ...) -> None: ...
+    model_digest: str
+    origin: Origin
+    updating: bool
+    def __init__(self, model: _Optional[str] = ..., model_type: _Optional[str] = ..., layers: _Optional[_Iterable[_Union[LayerInfo, _Mapping]]] = ..., buckets: _Optional[_Iterable[int]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., offer: _Optional[_Union[Offer, _Mapping]] = ..., model_fingerprint: _Optional[str] = ..., earlier_fingerprints: _Optional[_Iterable[str]] = ..., model_digest: _Optional[str] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., updating: _Optional[bool] = ...) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("source", "revision", "adapter", "adapter_digest", "engine_needs_adapter", "samples")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ENGINE_NEEDS_ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    revision: str
+    adapter: str
+    adapter_digest: str
+    engine_needs_adapter: bool
+    samples: _containers.RepeatedCompositeFieldContainer[TensorSample]
+    def __init__(self, source: _Optional[str] = ..., revision: _Optional[str] = ..., adapter: _Optional[str] = ..., adapter_digest: _Optional[str] = ..., engine_needs_adapter: _Optional[bool] = ..., samples: _Optional[_Iterable[_Union[TensorSample, _Mapping]]] = ...) -> None: ...
+
+class TensorSample(_message.Message):
+    __slots__ = ("name", "dtype", "shape", "data")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    dtype: str
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    data: bytes
+    def __init__(self, name: _Optional[str] = ..., dtype: _Optional[str] = ..., shape: _Optional[_Iterable[int]] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Offer(_message.Message):
-    __slots__ = ("port", "ip", "certificate", "ticket", "secret", "turn")
+    __slots__ = ("port", "ip", "certificate", "ticket", "secret", "turn", "plaintext_rows")
     PORT_FIELD_NUMBER: _ClassVar[int]
     IP_FIELD_NUMBER: _ClassVar[int]
     CERTIFICATE_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     SECRET_FIELD_NUMBER: _ClassVar[int]
     TURN_FIELD_NUMBER: _ClassVar[int]
+    PLAINTEXT_ROWS_FIELD_NUMBER: _ClassVar[int]
     port: int
     ip: str
     certificate: str
     ticket: bytes
     secret: bytes
     turn: int
-    def __init__(self, port: _Optional[int] = ..., ip: _Optional[str] = ..., certificate: _Optional[str] = ..., ticket: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., turn: _Optional[int] = ...) -> None: ...
+    plaintext_rows: bool
+    def __init__(self, port: _Optional[int] = ..., ip: _Optional[str] = ..., certificate: _Optional[str] = ..., ticket: _Optional[bytes] = ..., secret: _Optional[bytes] = ..., turn: _Optional[int] = ..., plaintext_rows: _Optional[bool] = ...) -> None: ...
 
 class Routes(_message.Message):
     __slots__ = ("hosts",)
@@ -145,7 +195,7 @@ class Route(_message.Message):
     def __init__(self, gang: _Optional[str] = ..., ip: _Optional[str] = ..., port: _Optional[int] = ..., certificate: _Optional[str] = ..., room: _Optional[int] = ...) -> None: ...
 
 class LayerInfo(_message.Message):
-    __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint", "weights_digest", "checkpoint_digest", "latent")
+    __slots__ = ("layer", "hidden", "num_experts", "width", "routing", "activation", "gates_on", "shared_width", "dtype", "weight_format", "router_fingerprint", "weights_digest", "checkpoint_digest", "experts_digest", "activation_settings", "latent")
     LAYER_FIELD_NUMBER: _ClassVar[int]
     HIDDEN_FIELD_NUMBER: _ClassVar[int]
     NUM_EXPERTS_FIELD_NUMBER: _ClassVar[int]
@@ -159,6 +209,8 @@ class LayerInfo(_message.Message):
     ROUTER_FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     CHECKPOINT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_SETTINGS_FIELD_NUMBER: _ClassVar[int]
     LATENT_FIELD_NUMBER: _ClassVar[int]
     layer: int
     hidden: int
@@ -173,8 +225,10 @@ class LayerInfo(_message.Message):
     router_fingerprint: str
     weights_digest: str
     checkpoint_digest: str
+    experts_digest: str
+    activation_settings: str
     latent: int
-    def __init__(self, layer: _Optional[int] = ..., hidden: _Optional[int] = ..., num_experts: _Optional[int] = ..., width: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., activation: _Optional[str] = ..., gates_on: _Optional[str] = ..., shared_width: _Optional[int] = ..., dtype: _Optional[str] = ..., weight_format: _Optional[str] = ..., router_fingerprint: _Optional[str] = ..., weights_digest: _Optional[str] = ..., checkpoint_digest: _Optional[str] = ..., latent: _Optional[int] = ...) -> None: ...
+    def __init__(self, layer: _Optional[int] = ..., hidden: _Optional[int] = ..., num_experts: _Optional[int] = ..., width: _Optional[int] = ..., routing: _Optional[_Union[Routing, _Mapping]] = ..., activation: _Optional[str] = ..., gates_on: _Optional[str] = ..., shared_width: _Optional[int] = ..., dtype: _Optional[str] = ..., weight_format: _Optional[str] = ..., router_fingerprint: _Optional[str] = ..., weights_digest: _Optional[str] = ..., checkpoint_digest: _Optional[str] = ..., experts_digest: _Optional[str] = ..., activation_settings: _Optional[str] = ..., latent: _Optional[int] = ...) -> None: ...
 
 class Routing(_message.Message):
     __slots__ = ("top_k", "score", "select_first", "renormalize", "scale", "router_bias", "selection_bias", "groups", "top_groups", "group_score", "logit_cap", "jitter", "zero_experts", "by_client")
@@ -227,7 +281,7 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusReply(_message.Message):
-    __slots__ = ("model", "replicas", "layers", "traffic", "dashboard", "draining", "slowest")
+    __slots__ = ("model", "replicas", "layers", "traffic", "dashboard", "draining", "slowest", "model_digest", "source", "adapter", "updates", "committed_updates", "failed_updates")
     MODEL_FIELD_NUMBER: _ClassVar[int]
     REPLICAS_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -235,6 +289,12 @@ class StatusReply(_message.Message):
     DASHBOARD_FIELD_NUMBER: _ClassVar[int]
     DRAINING_FIELD_NUMBER: _ClassVar[int]
     SLOWEST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    COMMITTED_UPDATES_FIELD_NUMBER: _ClassVar[int]
+    FAILED_UPDATES_FIELD_NUMBER: _ClassVar[int]
     model: str
     replicas: _containers.RepeatedCompositeFieldContainer[Replica]
     layers: _containers.RepeatedCompositeFieldContainer[LayerLoad]
@@ -242,7 +302,31 @@ class StatusReply(_message.Message):
     dashboard: str
     draining: bool
     slowest: _containers.RepeatedCompositeFieldContainer[Slow]
-    def __init__(self, model: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[LayerLoad, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., dashboard: _Optional[str] = ..., draining: _Optional[bool] = ..., slowest: _Optional[_Iterable[_Union[Slow, _Mapping]]] = ...) -> None: ...
+    model_digest: str
+    source: str
+    adapter: str
+    updates: _containers.RepeatedCompositeFieldContainer[UpdateRecord]
+    committed_updates: int
+    failed_updates: int
+    def __init__(self, model: _Optional[str] = ..., replicas: _Optional[_Iterable[_Union[Replica, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[LayerLoad, _Mapping]]] = ..., traffic: _Optional[_Union[Traffic, _Mapping]] = ..., dashboard: _Optional[str] = ..., draining: _Optional[bool] = ..., slowest: _Optional[_Iterable[_Union[Slow, _Mapping]]] = ..., model_digest: _Optional[str] = ..., source: _Optional[str] = ..., adapter: _Optional[str] = ..., updates: _Optional[_Iterable[_Union[UpdateRecord, _Mapping]]] = ..., committed_updates: _Optional[int] = ..., failed_updates: _Optional[int] = ...) -> None: ...
+
+class UpdateRecord(_message.Message):
+    __slots__ = ("source", "adapter", "state", "error", "model_digest", "started_at", "pause_seconds")
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STARTED_AT_FIELD_NUMBER: _ClassVar[int]
+    PAUSE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    source: str
+    adapter: str
+    state: str
+    error: str
+    model_digest: str
+    started_at: float
+    pause_seconds: float
+    def __init__(self, source: _Optional[str] = ..., adapter: _Optional[str] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., model_digest: _Optional[str] = ..., started_at: _Optional[float] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
 
 class Slow(_message.Message):
     __slots__ = ("kind", "id", "seen_at", "ended_at", "seconds", "layer", "tokens", "bucket", "bytes", "outcome", "unread_seconds", "queue_seconds", "compute_seconds", "late_hosts")
@@ -501,3 +585,33 @@ class UpdateProgress(_message.Message):
     done: int
     total: int
     def __init__(self, layer: _Optional[int] = ..., weights_digest: _Optional[str] = ..., skipped: _Optional[bool] = ..., done: _Optional[int] = ..., total: _Optional[int] = ...) -> None: ...
+
+class UpdateStep(_message.Message):
+    __slots__ = ("stage", "hold", "swap", "release")
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    HOLD_FIELD_NUMBER: _ClassVar[int]
+    SWAP_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    stage: UpdateRequest
+    hold: bool
+    swap: bool
+    release: bool
+    def __init__(self, stage: _Optional[_Union[UpdateRequest, _Mapping]] = ..., hold: _Optional[bool] = ..., swap: _Optional[bool] = ..., release: _Optional[bool] = ...) -> None: ...
+
+class UpdateStepReply(_message.Message):
+    __slots__ = ("progress", "passes")
+    PROGRESS_FIELD_NUMBER: _ClassVar[int]
+    PASSES_FIELD_NUMBER: _ClassVar[int]
+    progress: UpdateProgress
+    passes: Passes
+    def __init__(self, progress: _Optional[_Union[UpdateProgress, _Mapping]] = ..., passes: _Optional[_Union[Passes, _Mapping]] = ...) -> None: ...
+
+class Passes(_message.Message):
+    __slots__ = ("busy", "open", "ended")
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    ENDED_FIELD_NUMBER: _ClassVar[int]
+    busy: bool
+    open: _containers.RepeatedScalarFieldContainer[int]
+    ended: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, busy: _Optional[bool] = ..., open: _Optional[_Iterable[int]] = ..., ended: _Optional[_Iterable[int]] = ...) -> None: ...

@@ -18,6 +18,12 @@ class ForwardRequestDict(TypedDict):
     cancel: bool
     impatient: bool
     weights_digest: str
+    part_of: PassDict
+
+class PassDict(TypedDict):
+    id: int
+    continues: bool
+    ends: bool
 
 class ForwardReplyDict(TypedDict):
     id: int
@@ -26,6 +32,7 @@ class ForwardReplyDict(TypedDict):
     compute_seconds: float
     error: ErrorDict
     weights_digest: str
+    version: int
 
 class ErrorDict(TypedDict):
     code: int
@@ -43,6 +50,23 @@ class DescribeReplyDict(TypedDict):
     offer: OfferDict
     model_fingerprint: str
     earlier_fingerprints: list[str]
+    model_digest: str
+    origin: OriginDict
+    updating: bool
+
+class OriginDict(TypedDict):
+    source: str
+    revision: str
+    adapter: str
+    adapter_digest: str
+    engine_needs_adapter: bool
+    samples: list[TensorSampleDict]
+
+class TensorSampleDict(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int]
+    data: bytes
 
 class OfferDict(TypedDict):
     port: int
@@ -51,6 +75,7 @@ class OfferDict(TypedDict):
     ticket: bytes
     secret: bytes
     turn: int
+    plaintext_rows: bool
 
 class RoutesDict(TypedDict):
     hosts: list[RouteDict]
@@ -76,6 +101,8 @@ class LayerInfoDict(TypedDict):
     router_fingerprint: str
     weights_digest: str
     checkpoint_digest: str
+    experts_digest: str
+    activation_settings: str
     latent: int
 
 class RoutingDict(TypedDict):
@@ -112,6 +139,21 @@ class StatusReplyDict(TypedDict):
     dashboard: str
     draining: bool
     slowest: list[SlowDict]
+    model_digest: str
+    source: str
+    adapter: str
+    updates: list[UpdateRecordDict]
+    committed_updates: int
+    failed_updates: int
+
+class UpdateRecordDict(TypedDict):
+    source: str
+    adapter: str
+    state: str
+    error: str
+    model_digest: str
+    started_at: float
+    pause_seconds: float
 
 class SlowDict(TypedDict):
     kind: str
@@ -241,3 +283,18 @@ class UpdateProgressDict(TypedDict):
     skipped: bool
     done: int
     total: int
+
+class UpdateStepDict(TypedDict):
+    stage: UpdateRequestDict
+    hold: bool
+    swap: bool
+    release: bool
+
+class UpdateStepReplyDict(TypedDict):
+    progress: UpdateProgressDict
+    passes: PassesDict
+
+class PassesDict(TypedDict):
+    busy: bool
+    open: list[int]
+    ended: list[int]

@@ -80,6 +80,11 @@ class MoeClusterStub:
                 request_serializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateRequest.SerializeToString,
                 response_deserializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateProgress.FromString,
                 _registered_method=True)
+        self.UpdateJointly = channel.stream_stream(
+                '/moe_cluster.v1.MoeCluster/UpdateJointly',
+                request_serializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateStep.SerializeToString,
+                response_deserializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateStepReply.FromString,
+                _registered_method=True)
 
 
 class MoeClusterServicer:
@@ -142,9 +147,16 @@ class MoeClusterServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Update(self, request, context):
-        """Replaces the weights with others of the same shapes and formats, a layer at a time, while requests are answered.
-        It sends a message for each layer, and ends when every replica serves them all. It needs the admin token. If the
-        call ends sooner, or fails, each layer is either new or as it was.
+        """Replaces the weights with others of the same shapes, wholly or not at all. It sends a message as each layer has been
+        read and checked, then commits, and ends when the new weights serve. It needs the admin token. If the call ends
+        before the commit, nothing changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateJointly(self, request_iterator, context):
+        """The same, for a caller that commits on several front-ends at once. docs/protocol.md gives the order of the steps.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -187,6 +199,11 @@ def add_MoeClusterServicer_to_server(servicer, server):
                     servicer.Update,
                     request_deserializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateRequest.FromString,
                     response_serializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateProgress.SerializeToString,
+            ),
+            'UpdateJointly': grpc.stream_stream_rpc_method_handler(
+                    servicer.UpdateJointly,
+                    request_deserializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateStep.FromString,
+                    response_serializer=moe__cluster_dot_v1_dot_moe__pb2.UpdateStepReply.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -389,6 +406,33 @@ class MoeCluster:
             '/moe_cluster.v1.MoeCluster/Update',
             moe__cluster_dot_v1_dot_moe__pb2.UpdateRequest.SerializeToString,
             moe__cluster_dot_v1_dot_moe__pb2.UpdateProgress.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateJointly(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/moe_cluster.v1.MoeCluster/UpdateJointly',
+            moe__cluster_dot_v1_dot_moe__pb2.UpdateStep.SerializeToString,
+            moe__cluster_dot_v1_dot_moe__pb2.UpdateStepReply.FromString,
             options,
             channel_credentials,
             insecure,

@@ -1,19 +1,23 @@
 """An adapter gives the weights that PEFT's own merge gives, or is refused."""
 
+import logging
 import pickle
+import re
 import shutil
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import moe_cluster
 from benchmarks.stores import MockStore
 from moe_cluster import CheckpointError
 from moe_cluster.checkpoint import ModelOptions, open_model
+from moe_cluster.checkpoint.merging import _exact_product
 from moe_cluster.service.checks import check
 from tests.adapters import STACKS, edit_adapter, train, train_each_expert
-from tests.checkpoints import block_output, moe_blocks, quantise_fp8_blocks, tiny_model, write_tiny
+from tests.checkpoints import block_output, digest_of, moe_blocks, quantise_fp8_blocks, tiny_model, write_tiny
 from tests.reference import row_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -76,7 +80,7 @@ def test_on_fused_parameters(model_type, settings, tmp_path):
     model.save_pretrained(tmp_path / "fused", save_original_format=False)
     train(model, tmp_path / "lora", **settings).save_pretrained(tmp_path / "merged")
     merged = open_model(tmp_path / "merged")
-    assert all(merged.digest(layer) != open_model(tmp_path / "hub").digest(layer) for layer in merged.specs)
+    assert all(digest_of(merged, layer) != digest_of(open_model(tmp_path / "hub"), layer) for layer in merged.specs)
     for layout in ("hub", "fused"):
         assert_same(adapted(tmp_path / layout, tmp_path / "lora"), merged)
 
@@ -136,32 +140,108 @@ def test_serve_takes_it_and_quantises_afterwards(single, lora):
         assert np.abs(ours - exact).max() <= np.abs(exact).max() / 253
 
 
-def test_digests_and_sources_follow_the_adapter(single, lora):
+def test_digests_and_origins_follow_the_adapter(single, lora):
     base, first = open_model(single), adapted(single, lora)
     base.require_same_shapes(first)
     with MockStore(lora) as store:
         assert adapted(single, store.url).layer_infos() == first.layer_infos()
-    assert first.same_source(adapted(single, lora), 2) and not first.same_source(base, 2)
-    assert first.layer_info(2).checkpoint_digest.startswith(base.layer_info(2).checkpoint_digest + ":")
+    assert (
+        first.layer_info(2).checkpoint_digest == f"{base.layer_info(2).checkpoint_digest}:{first.origin.adapter_digest}"
+    )
+    assert first.origin.samples == base.origin.samples and not first.origin.engine_needs_adapter
 
-    digests, first_named = {base.digest(2), first.digest(2)}, first.layer_info(2).checkpoint_digest
-    edit_adapter(lora, lora_alpha=6)
-    scaled = adapted(single, lora)
-    digests.add(scaled.digest(2))
-    named = scaled.layer_info(2).checkpoint_digest
-    assert not first.same_source(scaled, 2)
-
-    edit_adapter(lora, lambda tensors: {name: tensor for name, tensor in tensors.items() if "layers.2" in name})
-    partial = adapted(single, lora)
-    assert partial.same_source(base, 0) and partial.layer_info(0) == base.layer_info(0)
-
-    def tune_one_expert(tensors):
-        tensors[f"{EXPERTS}.lora_B.weight"][:, 5] += 0.01
+    def tune_one_value(tensors):
+        tensors[f"{EXPERTS}.lora_B.weight"][-1, -1] += 0.01
         return tensors
 
-    edit_adapter(lora, tune_one_expert)
-    assert len({*digests, adapted(single, lora).digest(2)}) == 4
-    assert adapted(single, lora).layer_info(2).checkpoint_digest != named != first_named
+    seen = [(digest_of(model, 2), model.origin.adapter_digest) for model in (base, first)]
+    for edit, settings in ((dict, {"lora_alpha": 6}), (tune_one_value, {})):
+        edit_adapter(lora, edit, **settings)
+        seen.append((digest_of(model := adapted(single, lora), 2), model.origin.adapter_digest))
+    assert [len(set(column)) for column in zip(*seen, strict=True)] == [4, 4]
+
+    edit_adapter(lora, lambda tensors: {name: tensor for name, tensor in tensors.items() if "layers.2" in name})
+    assert digest_of(adapted(single, lora), 0) == digest_of(base, 0)
+
+
+UNSLOTH = {"auto_mapping": {"base_model_class": "Qwen3MoeForCausalLM", "unsloth_fixed": True}}
+
+
+def detail(**layouts):
+    parameters = {name: {"lora_B_layout": layout, "num_experts": 8} for name, layout in layouts.items()}
+    return {"unsloth_fused_expert_lora": {"lora_A_layout": "grouped_by_expert", "parameters": parameters}}
+
+
+def by_expert(only="", flat=True):
+    """Repacks B from PEFT's [outputs, rank, experts]."""
+
+    def repack(b):
+        b = b.unflatten(1, (-1, 8)).transpose(1, 2)
+        return b.flatten(1) if flat else b
+
+    return lambda tensors: {name: repack(t) if f"{only}.lora_B" in name else t for name, t in tensors.items()}
+
+
+@pytest.mark.parametrize(
+    ("edit", "settings"),
+    [
+        (dict, {"lora_B_layout": "rank_major"} | detail(gate_up_proj="rank_major", down_proj="rank_major")),
+        (dict, {"auto_mapping": UNSLOTH["auto_mapping"] | detail(gate_up_proj="rank_major", down_proj="rank_major")}),
+        (dict, {"lora_B_layout": "rank_major", "unsloth_training_method": "lora", "unsloth_load_in_4bit": True}),
+        (by_expert(), {"lora_B_layout": "grouped_by_expert"}),
+        (by_expert(flat=False), {"lora_B_layout": "grouped_by_expert"}),
+        (by_expert("experts"), detail(gate_up_proj="rank_major", down_proj="grouped_by_expert")),
+    ],
+)
+def test_each_packing_that_unsloth_records(single, lora, trained, edit, settings):
+    edit_adapter(lora, edit, **UNSLOTH | settings)
+    assert_same(adapted(single, lora), adapted(single, trained), tolerance=0)
+
+
+@pytest.mark.parametrize("settings", [{}, detail(gate_up_proj="mixed", down_proj="rank_major")])
+def test_a_packing_that_unsloth_did_not_record_is_refused_with_the_line_to_add(single, lora, settings):
+    edit_adapter(lora, by_expert(), **UNSLOTH | settings)
+    with pytest.raises(CheckpointError, match=r'Unsloth saved this adapter.*add "lora_B_layout": "grouped_by_expert"'):
+        adapted(single, lora)
+
+
+@pytest.fixture
+def small(tmp_path, lora):
+    """A bfloat16 checkpoint, a LoRA of about 1e-4, and its true change to one matrix."""
+    tiny_model("qwen3_moe").bfloat16().save_pretrained(base := tmp_path / "base")
+    edit_adapter(lora, lambda tensors: {name: 0.05 * tensor for name, tensor in tensors.items()})
+    a, b = (load_file(lora / "adapter_model.safetensors")[f"{EXPERTS}.lora_{x}.weight"].double() for x in "AB")
+    return base, lora, 2.5 * (b[:, 3::8] @ a[6:8]).numpy()
+
+
+def down(model):
+    return model.reader(2).expert(3, slice(0, 32)).down.decode().astype(np.float64)
+
+
+def test_a_small_adapter_is_exact_in_float32(small, caplog):
+    base, lora, change = small
+    with caplog.at_level(logging.INFO):
+        merged = down(adapted(base, lora, dtype="float32"))
+    np.testing.assert_allclose(merged, down(open_model(base)) + change, rtol=2**-23, atol=1e-10)
+    assert "100% of the adapter's change to the experts survives" in caplog.text
+
+
+def test_in_bfloat16_each_sum_is_the_nearest_and_the_log_says_how_much_survives(small, caplog):
+    base, lora, change = small
+    before, merged = down(open_model(base)), down(adapted(base, lora))
+    nearest = torch.tensor(before + change).float().bfloat16().double().numpy()
+    np.testing.assert_array_equal(merged, nearest)
+    (said,) = re.findall(r"(\d+)% of the adapter's change .* --dtype float32", caplog.text)
+    survived = ((merged - before) * change).sum() / (change * change).sum()
+    assert survived < 0.8 and abs(int(said) / 100 - survived) < 0.15
+
+
+def test_a_merge_gives_the_same_bits_in_any_order_of_its_sums():
+    left, right = np.random.default_rng(0).normal(size=(2, 300, 64))
+    order = np.random.default_rng(1).permutation(64)
+    product = _exact_product(left, right.T)
+    np.testing.assert_array_equal(_exact_product(left[:, order], right.T[order]), product)
+    np.testing.assert_allclose(product, left @ right.T, atol=2e-5)
 
 
 def test_an_adapter_that_changes_after_opening_is_refused(single, lora):
@@ -175,13 +255,13 @@ def test_an_adapter_that_changes_after_opening_is_refused(single, lora):
 
 
 def test_one_beside_the_weights_must_be_named_unless_it_is_all_the_engines(single, lora):
-    base = open_model(single).digest(2)
+    base = digest_of(open_model(single), 2)
     shutil.copytree(lora, single, dirs_exist_ok=True)
     with pytest.raises(CheckpointError, match="a PEFT adapter lies beside the weights; name its folder with --adapter"):
         open_model(single)
-    assert adapted(single, single).digest(2) == adapted(single, lora).digest(2) != base
+    assert digest_of(adapted(single, single), 2) == digest_of(adapted(single, lora), 2) != base
     train(tiny_model("qwen3_moe"), single, target_modules=["q_proj"])
-    assert open_model(single).digest(2) == base
+    assert digest_of(open_model(single), 2) == base
 
 
 def adding(name, *shape):
@@ -222,7 +302,7 @@ def renaming(old, new):
 def test_what_cannot_be_applied_exactly_is_refused(single, lora, edit, settings, cause):
     edit_adapter(lora, edit, **settings)
     with pytest.raises(CheckpointError, match=f"lora/adapter_.*{cause}"):
-        adapted(single, lora).layer_infos()
+        adapted(single, lora).read_hashes(2)
 
 
 def test_quantised_or_random_experts_and_missing_files_are_refused(single, lora):

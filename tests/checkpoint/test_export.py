@@ -51,7 +51,7 @@ def test_a_quantised_export_gives_the_answers_of_quantising_while_serving(family
 
     x = np.random.default_rng(0).normal(size=(9, 128)).astype(np.float32)
     np.testing.assert_array_equal(once.forward(1, x), each_time.forward(1, x))
-    if family != "gpt_oss":  # Its float experts lie transposed, so their digest samples columns.
+    if format != "nvfp4":  # Its file has one second scale for a matrix, and not for each row.
         assert once.describe().layer(1).weights_digest == each_time.describe().layer(1).weights_digest
     stored, model = tensors_of(out), open_model(out)
     config = QuantizationConfig.model_validate(json.loads((out / "config.json").read_text())["quantization_config"])
@@ -109,9 +109,10 @@ def test_quantising_holds_a_few_experts_and_never_a_layer(tmp_path):
 
 def test_a_refused_or_failed_export_leaves_nothing(tmp_path):
     write_tiny("qwen3_moe", source := tmp_path / "source")
+    write_tiny("qwen3_moe", damaged := tmp_path / "damaged")
     export(source, small := tmp_path / "small", "--quantize", "int8")
     out, held = tmp_path / "out", sorted(source.iterdir())
-    edit_tensors(source, lambda name, tensor: {name: tensor / 0} if "0.mlp.experts.3.up" in name else None)
+    edit_tensors(damaged, lambda name, tensor: {name: tensor / 0} if "0.mlp.experts.3.up" in name else None)
     for cause, arguments in {
         "give either": (source, out),
         "either --without": (source, out, "--without-experts", "--quantize", "int8"),
@@ -120,8 +121,8 @@ def test_a_refused_or_failed_export_leaves_nothing(tmp_path):
         "upload it": (source, "gs://bucket/out", "--without-experts"),
         "whole groups of 128": (source, out, "--quantize", "fp8"),
         "never re-quantised": (small, out, "--quantize", "int8"),
-        "holds a NaN": (source, out, "--quantize", "int8"),
+        "holds a NaN": (damaged, out, "--quantize", "int8"),
     }.items():
         with pytest.raises(moe_cluster.Error, match=cause):
             export(*arguments)
-    assert (set(Path(tmp_path).iterdir()), sorted(source.iterdir())) == ({source, small}, held)
+    assert (set(Path(tmp_path).iterdir()), sorted(source.iterdir())) == ({source, small, damaged}, held)

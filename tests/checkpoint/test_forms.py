@@ -98,8 +98,9 @@ def test_a_url_is_read_in_ranges(single, expected):
 def test_a_whole_expert_from_a_url_costs_exactly_its_bytes(model_type, tmp_path):
     write_tiny(model_type, tmp_path)
     model = open_model(f"file://{tmp_path}")
+    sampled = model.bytes_read
     model.reader(1).expert(3, slice(0, 96))
-    assert model.bytes_read == 4 * (3 * 64 * 96 + (2 * 96 + 64) * (model_type == "gpt_oss"))
+    assert model.bytes_read - sampled == 4 * (3 * 64 * 96 + (2 * 96 + 64) * (model_type == "gpt_oss"))
 
 
 def test_a_gated_model_on_the_hub_at_a_revision(sharded, expected, tmp_path, monkeypatch):

@@ -44,8 +44,8 @@ def use_hub(url, home, monkeypatch):
 
 
 def load_as_a_host(model):
-    runtime = Runtime(sent := pickle.loads(pickle.dumps(model)), RuntimeOptions())
-    list(runtime.load_all(sent.reader, {}))
+    runtime = Runtime(pickle.loads(pickle.dumps(model)), RuntimeOptions())
+    list(runtime.load_all({}))
 
 
 def test_two_hosts_cost_no_resolver_request_and_an_expert_is_one_range(hub):

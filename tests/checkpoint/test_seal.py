@@ -11,8 +11,9 @@ import pytest
 
 from benchmarks.stores import MockStore
 from moe_cluster import CheckpointError
-from moe_cluster.checkpoint import ModelOptions, open_model, seal
+from moe_cluster.checkpoint import open_model
 from moe_cluster.checkpoint.tensors import Tensors
+from moe_cluster.spec import Choices
 from tests.checkpoints import edit_tensors
 
 FILE = "model.safetensors"
@@ -20,11 +21,19 @@ CHANGED = r"model\.safetensors: it has changed since the model was opened"
 TUNED = "model.layers.2.mlp.experts.5.up_proj.weight"
 
 
-@pytest.fixture(params=["hashed whole", "large"])
-def large(request, monkeypatch):
-    if request.param == "large":
-        monkeypatch.setattr(seal, "HASHED_BYTES", 0)
-    return request.param == "large"
+@pytest.fixture(params=["opened", "read before"])
+def opened(request):
+    """A model's first reading is held to its files' stamps, and every later one to its hashes."""
+
+    def open_it(name):
+        model = open_model(name)
+        return model if request.param == "opened" else as_read(model)
+
+    return open_it
+
+
+def as_read(model):
+    return model.as_read({2: model.read_hashes(2)}, Choices())
 
 
 def sent(model):
@@ -68,13 +77,23 @@ def truncate(folder):
 @pytest.mark.parametrize(
     "change", [replace_file, rewrite_one_byte, rewrite_and_set_the_time_back, move_the_tensors, truncate]
 )
-def test_a_changed_file_is_refused_by_name(single, large, change, scheme):
-    model = open_model(f"{scheme}{single}")
+def test_a_changed_file_is_refused_by_name(single, opened, change, scheme):
+    model = opened(f"{scheme}{single}")
     reader, host = model.reader(2), sent(model)
     change(single)
-    for later in (reader.router, lambda: read(host), host.layer_infos):
+    for later in (reader.read_all, host.reader(2).read_all):
         with pytest.raises(CheckpointError, match=CHANGED):
             later()
+
+
+def test_a_link_that_is_moved_leaves_the_model_with_its_folder(single, opened, tmp_path):
+    tune(newer := shutil.copytree(single, tmp_path / "newer"))
+    (link := tmp_path / "LATEST").symlink_to(single)
+    model = opened(link)
+    link.unlink()
+    link.symlink_to(newer)
+    np.testing.assert_array_equal(read(sent(model)), read(open_model(single)))
+    assert (model.name, model.origin.source) == (str(link), str(single))
 
 
 def test_a_removed_file_is_refused_by_name(single):
@@ -84,7 +103,7 @@ def test_a_removed_file_is_refused_by_name(single):
         read(model)
 
 
-def test_a_change_in_the_middle_of_a_read(single, large, monkeypatch):
+def test_a_change_in_the_middle_of_a_read(single, monkeypatch):
     model, stock, changes = open_model(single), Tensors.read, [tune]
 
     def read_then_change(*arguments):
@@ -98,36 +117,20 @@ def test_a_change_in_the_middle_of_a_read(single, large, monkeypatch):
         read(model)
 
 
-def test_a_file_that_is_changed_and_put_back_during_a_read_is_read_again(single, monkeypatch):
-    model, stock, original = open_model(single), Tensors.read, (single / FILE).read_bytes()
-    expected, steps = read(model), [lambda: (single / FILE).write_bytes(original), lambda: tune(single)]
-
-    def read_between_changes(*arguments):
-        values = stock(*arguments)
-        if steps:
-            steps.pop()()
-        return values
-
-    monkeypatch.setattr(Tensors, "read", read_between_changes)
-    np.testing.assert_array_equal(read(model), expected)
-
-
-def test_the_same_bytes_are_accepted_where_that_can_be_told(single, large):
+def test_the_same_bytes_are_accepted_where_that_can_be_told(single):
     model = open_model(single)
-    expected = read(model)
+    expected, version = read(model), as_read(model)
     os.chmod(single / FILE, 0o600)
     os.replace(shutil.copy2(single / FILE, single / "copy"), single / FILE)
     np.testing.assert_array_equal(read(sent(model)), expected)
 
     os.utime(single / FILE, (1, 1))
-    if large:
-        with pytest.raises(CheckpointError, match="too large to have been hashed whole"):
-            read(model)
-    else:
-        np.testing.assert_array_equal(read(model), expected)
+    with pytest.raises(CheckpointError, match="it has been written to"):
+        read(model)
+    np.testing.assert_array_equal(read(version), expected)
 
 
-def test_another_machine_may_have_its_own_copy_but_not_another_model(single, large, monkeypatch):
+def test_another_machine_may_have_its_own_copy_but_not_another_model(single, monkeypatch):
     model = open_model(single)
     expected = read(model)
     monkeypatch.setattr(socket, "gethostname", lambda: "another machine")
@@ -149,14 +152,13 @@ def test_a_url_is_held_to_its_etag(single):
             read(sent(model))
 
 
-def test_a_store_that_tells_of_no_change_is_sampled_again(single, large, monkeypatch):
+def test_a_store_that_tells_of_no_change_is_sampled_again(single, monkeypatch):
     memory, url = fsspec.filesystem("memory"), f"memory://{single}"
     stock = type(memory).info
     monkeypatch.setattr(type(memory), "info", lambda *arguments: stock(*arguments) | {"created": None})
     memory.put(f"{single}/", url, recursive=True)
     model = open_model(url)
     np.testing.assert_array_equal(read(model), read(open_model(single)))
-    assert model.same_source(open_model(url), 2) != large
     tune(single)
     memory.put_file(str(single / FILE), f"{url}/{FILE}")
     with pytest.raises(CheckpointError, match=CHANGED):
@@ -164,23 +166,7 @@ def test_a_store_that_tells_of_no_change_is_sampled_again(single, large, monkeyp
     memory.rm(url, recursive=True)
 
 
-def test_only_layers_in_unchanged_files_have_the_same_source(sharded, large, tmp_path):
-    old = open_model(sharded)
-    assert old.same_source(open_model(sharded), 2)
-    assert old.same_source(open_model(shutil.copytree(sharded, tmp_path / "copy")), 2) != large
-    assert not old.same_source(open_model(sharded, ModelOptions(quantize="int8")), 2)
-    dummy = open_model(sharded, ModelOptions(load_format="dummy"))
-    assert dummy.same_source(sent(dummy), 2) and not dummy.same_source(old, 2)
-
-    tensor = old.finder.tensors[TUNED]
-    with open(sharded / tensor.file, "r+b") as file:
-        file.seek(tensor.start)
-        file.write(b"\x55")
-    new = open_model(sharded)
-    assert [old.same_source(new, layer) for layer in (0, 2)] == [True, False]
-
-
-def test_a_host_counts_only_its_own_reads(single, large):
+def test_a_host_counts_only_its_own_reads(single):
     model = open_model(single)
     model.layer_infos()
     assert model.bytes_read > 0

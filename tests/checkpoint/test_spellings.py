@@ -15,7 +15,7 @@ import moe_cluster
 from moe_cluster.checkpoint import ModelOptions, open_model
 from moe_cluster.weights import Expert, HostLayer
 from tests import reference
-from tests.checkpoints import edit_config, edit_tensors, write_tiny
+from tests.checkpoints import digest_of, edit_config, edit_tensors, write_tiny
 
 HELD_AS = {
     "compressed-int4": "int4/32",
@@ -110,14 +110,14 @@ def test_the_layer_however_it_is_split(spelling, mesh, kernel, tmp_path):
 @pytest.mark.parametrize("spelling", SETTINGS)
 def test_every_tensor_that_gives_values_is_in_the_digest(spelling, tmp_path):
     """Each is exchanged between gate and up in turn."""
-    digest = open_model(write(tmp_path / "same", spelling)).digest(0)
+    digest = digest_of(open_model(write(tmp_path / "same", spelling)), 0)
     for name, tensor in SAMPLES.items():
         if name.startswith(f"{spelling}.gate_proj.") and not name.endswith("product"):
             other, end = SAMPLES[name.replace("gate_proj", "up_proj")], name.partition(".")[2]
             folder = write(tmp_path / end, spelling)
             edit_tensors(folder, lambda name, _, end=end, other=other: {name: other} if name == EXPERT + end else None)
             differs = not torch.equal(*(t.flatten().view(torch.uint8) for t in (tensor, other)))
-            assert (open_model(folder).digest(0) != digest) == differs, name
+            assert (digest_of(open_model(folder), 0) != digest) == differs, name
 
 
 def test_modelopts_mixed_precision_declared_beside_the_config(tmp_path):

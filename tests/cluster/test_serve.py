@@ -12,6 +12,7 @@ import pytest
 import moe_cluster
 from moe_cluster.checkpoint import family, register_family
 from moe_cluster.checkpoint.families import BUILT_IN
+from moe_cluster.client.sameness import services_differ
 from moe_cluster.service.checks import open_served
 from tests.cluster.test_update import fine_tune
 from tests.service import is_running
@@ -95,10 +96,33 @@ def test_two_services_pool_their_layers(tiny, tmp_path):
             tiny.check(client, 5, layer)
 
 
-def test_a_models_fingerprint_is_the_same_whichever_layers_are_served(tiny, tmp_path):
-    def fingerprint(folder, layers):
-        return open_served(moe_cluster.ServiceConfig(str(folder), layers=layers))[1]
+@pytest.mark.parametrize("changed", ["gate.weight", ".experts.", "self_attn"])
+def test_services_of_other_layers_are_told_apart_by_their_origins(tiny, tmp_path, changed):
+    def served(folder, layer, **settings):
+        return open_served(moe_cluster.ServiceConfig(str(folder), layers=[layer], **settings)).describe(())
 
-    other = fine_tune(tiny.folder, tmp_path, 2, "gate.weight")
-    assert fingerprint(tiny.folder, [2]) == fingerprint(tiny.folder, [1]) == fingerprint(tiny.folder, None)
-    assert fingerprint(other, [2]) not in ("", fingerprint(tiny.folder, [2]))
+    first, other = served(tiny.folder, 1), served(fine_tune(tiny.folder, tmp_path, 2, changed), 2)
+    for same in (served(tiny.folder, 2), served(tiny.folder, 2, quantize="int8")):
+        assert not services_differ(first, same) and same.model_fingerprint == first.model_fingerprint
+    assert "their checkpoints differ" in services_differ(first, other)
+    assert other.model_fingerprint != first.model_fingerprint
+    assert services_differ(first, served(tiny.folder, 2, load_format="dummy")) == "one has random weights"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [{}, {"plaintext_rows": True}], ids=["all encrypted", "plaintext rows"])
+def test_beyond_loopback_a_service_has_tls_of_its_own(tiny, tmp_path, monkeypatch, flags):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    monkeypatch.setattr("moe_cluster.service.checks.is_loopback", lambda _: False)  # Tests listen on no other address.
+    (token := tmp_path / "token").write_text("t" * 32)
+    flags |= {"port": 0, "dashboard": False, "max_batch_tokens": 16, "token_file": token, "cache_dir": tmp_path}
+    with moe_cluster.serve(tiny.folder, layers=[1], **flags) as service:
+        for tls in (service.tls, moe_cluster.Tls(tmp_path / "moe-cluster/tls/ca.pem")):
+            with moe_cluster.Client(service.address, token="t" * 32, tls=tls, transport="direct") as client:
+                tiny.check(client, 5)
+                peers = client._first_core.pool.upstreams[0].peers
+                has_tls = {bool(peer.endpoint.certificate) for peer in (peers.front, *peers.gangs[0].hosts)}
+                assert has_tls == {"plaintext_rows" not in flags}
+        plain = moe_cluster.Client(service.address, token="t" * 32, retries=False)
+        with plain, pytest.raises(moe_cluster.UnavailableError):
+            plain.describe()

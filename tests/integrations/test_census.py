@@ -9,7 +9,7 @@ from moe_cluster.checkpoint import open_model
 from moe_cluster.checkpoint.families import REFUSED
 from moe_cluster.integrations.transformers import from_pretrained, moe_blocks
 from tests import census
-from tests.checkpoints import block_output
+from tests.checkpoints import block_output, digest_of
 from tests.reference import row_error
 
 TYPES = census.moe_types()
@@ -87,5 +87,5 @@ def test_the_digest_covers_latent_projections_and_norms(model_type, tmp_path):
         if name:
             block.get_parameter(name).data.view(-1)[-1] += 1
         model.save_pretrained(tmp_path / str(number))
-        digests.append(open_model(tmp_path / str(number)).digest(layer))
+        digests.append(digest_of(open_model(tmp_path / str(number)), layer))
     assert len(set(digests)) == 1 + len(names) > 1

@@ -12,28 +12,12 @@ from moe_cluster import ConfigError, GradientError
 from moe_cluster.errors import WeightsChangedError
 from moe_cluster.integrations.transformers import from_pretrained
 from tests.adapters import STACKS, train, train_each_expert
-from tests.checkpoints import edit_tensors, quantise_fp8_blocks, tiny_model, write_tiny
+from tests.checkpoints import edit_tensors, quantise_fp8_blocks, tiny_model
 from tests.integrations.test_transformers import IDS
 from tests.reference import row_error
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")
 REMEDY = "moe-cluster serve --adapter FOLDER"
-
-
-@pytest.fixture(scope="module")
-def base(tmp_path_factory):
-    write_tiny("qwen2_moe", folder := tmp_path_factory.mktemp("base"))
-    return folder
-
-
-@pytest.fixture(scope="module")
-def experts(base):
-    return load(base)
-
-
-@pytest.fixture
-def copy(base, tmp_path):
-    return shutil.copytree(base, tmp_path / "copy")
 
 
 def load(folder, **options):

@@ -161,20 +161,25 @@ def test_the_server_does_catch_mistakes(server):
         assert words in complaints
 
 
-def test_an_upgrade_keeps_the_tokens_and_refuses_to_leave_the_hosts_behind(server):
+def test_an_upgrade_keeps_the_secrets_and_refuses_to_leave_the_hosts_behind(server):
     installed = server.helm("install", "blue")
     assert "blue-replicas.default.svc:50051" in installed.stdout, installed.stderr
     tokens = server.get("secret/blue-tokens")["data"]
     assert len(set(tokens.values())) == 3
+    certificate = server.get("secret/blue-tls")["data"]
 
     upgraded = server.helm("upgrade", "blue", model="other/model", replicas=2, extraArgs=["--quantize=fp8"])
     assert upgraded.returncode == 0, upgraded.stderr
     assert server.get("secret/blue-tokens")["data"] == tokens
+    assert server.get("secret/blue-tls")["data"] == certificate
     assert server.get("raycluster/blue-ray")["spec"]["workerGroupSpecs"][0]["replicas"] == 2
 
     new = {"image": "example.invalid/moe-cluster:2"}
     assert "install a second release" in server.helm("upgrade", "blue", **new).stderr
     second = server.helm("install", "green", **new, tokens={"secret": "blue-tokens"})
     assert second.returncode == 0, second.stderr
+    volumes = server.get("deployment/green")["spec"]["template"]["spec"]["volumes"]
+    assert [volume["secret"]["secretName"] for volume in volumes if "secret" in volume] == ["blue-tls"]
     subprocess.run(["helm", "uninstall", "blue", f"--kubeconfig={server.folder}/config"], check=True)
     assert server.get("secret/blue-tokens")["data"] == tokens
+    assert server.get("secret/blue-tls")["data"] == certificate

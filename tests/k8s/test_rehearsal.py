@@ -15,6 +15,7 @@ from benchmarks.network import Network, unavailable
 from benchmarks.stores import bucket_environment
 from tests.checkpoints import block_output
 from tests.cluster.conftest import Tiny
+from tests.cluster.test_update import answers, fine_tune
 from tests.k8s.chart import CHART, WEIGHTS, Release, needs
 from tests.k8s.pods import Cluster
 from tests.reference import row_error
@@ -45,6 +46,12 @@ def tiny(tmp_path_factory):
 
 def is_right(tiny, answer):
     return row_error(np.array(answer), block_output(tiny.blocks[1], tiny.rows(len(answer)))) < 1e-4
+
+
+def trust(cluster):
+    """A client's TLS, for the certificate that the chart has made."""
+    (file := cluster.folder / "ca.pem").write_text(cluster.secrets["moe-tls"]["ca.crt"])
+    return {"ca": str(file)}
 
 
 def require_rows_at_the_hosts(cluster, front_end, hosts, call):
@@ -126,7 +133,10 @@ def from_a_bucket(tiny, folder, replicas):
     with rehearsal(folder, tpu="v6e:2x2", replicas=replicas, **values) as cluster:
         (store := cluster.start_visit("be_the_store", folder=str(tiny.folder))).stdout.readline()
         token = cluster.secrets["moe-tokens"]["token"]
-        yield cluster, {"address": f"{NAME}:50051", "token": token, "rows": tiny.rows(5).tolist()}
+        yield (
+            cluster,
+            {"address": f"{NAME}:50051", "token": token, "tls": trust(cluster), "rows": tiny.rows(5).tolist()},
+        )
         assert store.poll() is None
 
 
@@ -137,7 +147,7 @@ def test_cpu_hosts_serve_from_a_volume(tiny, tmp_path):
         started(cluster.add_head())
         hosts = [started(cluster.add_cpu_host()) for _ in range(cluster.release.slices["replicas"])]
         front_end = started(cluster.add_front_end())
-        call = {"address": f"{NAME}:50051", "rows": tiny.rows(19).tolist()}
+        call = {"address": f"{NAME}:50051", "tls": trust(cluster), "rows": tiny.rows(19).tolist()}
         assert is_right(tiny, cluster.visit("forward", **call, token=cluster.secrets["moe-tokens"]["token"])[0])
         require_rows_at_the_hosts(cluster, front_end, hosts, call)
 
@@ -157,8 +167,8 @@ def test_an_update_of_two_front_ends_drops_no_call(tiny, tmp_path):
             time.sleep(cluster.release.one("Deployment")["spec"]["minReadySeconds"])
 
         assert caller.poll() is None
-        calls, answers = json.loads(caller.communicate()[0])
-        assert calls > 100 and all(is_right(tiny, answer) for answer in answers)
+        calls, seen = json.loads(caller.communicate()[0])
+        assert calls > 100 and all(is_right(tiny, answer) for answer in seen)
 
 
 @pytest.mark.exhaustive
@@ -176,3 +186,47 @@ def test_without_their_head_the_pods_end_and_their_successors_serve(tiny, tmp_pa
 
         start_all()
         assert is_right(tiny, cluster.visit("forward", **call)[0])
+
+
+def test_an_update_reaches_every_front_end_and_outlasts_them_until_the_model_is_changed(tiny, tmp_path):
+    values = {"tpu": "", "cpuHosts": 1, "replicas": 2, "extraArgs": ON_CPU[1:2], **WEIGHTS}
+    with rehearsal(tmp_path, "--values", CHART / "cpu.yaml", **values) as cluster:
+        weights, x = cluster.bucket("weights"), tiny.rows(5)
+        fill(weights / "tiny", tiny)
+        for factor in (2, 3):
+            for file in fine_tune(tiny.folder, weights / str(factor), factor).iterdir():
+                file.chmod(0o644)
+            (weights / str(factor)).chmod(0o755)
+        started(cluster.add_head())
+        for _ in range(2):
+            cluster.add_cpu_host()
+        pods = [started(pod) for pod in [cluster.add_front_end() for _ in range(2)]]
+        assert "starting from the configured weights" in cluster.logs()
+        access = {"token": cluster.secrets["moe-tokens"]["admin-token"], "tls": trust(cluster)}
+
+        def at(pod):
+            return access | {"address": f"{pod.node.ip}:50051", "tls": access["tls"] | {"server_name": "moe-cluster"}}
+
+        def require_served(pod, folder):
+            answer, _ = cluster.visit("forward", rows=x.tolist(), **at(pod))
+            assert row_error(np.array(answer), answers(weights / folder, x)[1][0]) < 1e-4
+
+        # By the name that stands for both, and then at one alone, as through a port-forward.
+        assert cluster.visit("update", model="/weights/2", address=f"{NAME}:50051", **access) == 4
+        for pod in pods:
+            require_served(pod, "2")
+        assert cluster.visit("update", model="/weights/3", **at(pods[0])) == 2
+        require_served(pods[1], "3")
+
+        # One restarts, and the other is updated while that one is loading.
+        assert pods[1].terminate() == 0
+        pods[1] = cluster.add_front_end()
+        wait_until(lambda: "as the group's last update left it" in cluster.logs())
+        assert cluster.visit("update", model="/weights/2", **at(pods[0])) == 2
+        require_served(started(pods[1]), "2")
+
+        assert [pod.terminate() for pod in pods] == [0, 0]
+        require_served(restarted := started(cluster.add_front_end()), "2")
+        assert restarted.terminate() == 0
+        cluster.release = Release("--values", CHART / "cpu.yaml", **values | {"model": "/weights/3"})
+        require_served(started(cluster.add_front_end()), "3")

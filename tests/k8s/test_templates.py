@@ -88,6 +88,7 @@ def test_the_host_count_meets_the_tpu_webhooks_rule(tpu, option, hosts):
         ({"cache": {"bucket": "gs://programs"}}, "bucket"),
         ({"cache": {"bucket": "programs", "claim": "programs"}}, "not both"),
         ({"tls": {"mutual": True}}, "needs tls.secret"),
+        ({"tls": {"secret": "mine", "insecure": True}}, "not both"),
     ],
 )
 def test_a_mistake_is_refused_by_name(values, words):
@@ -139,6 +140,18 @@ def test_optional_flags_are_passed_only_when_set(release):
     assert more == [*usual, "--spare-slots=2", "--max-queued-bytes", "2147483648"]
 
 
+def test_tls_is_on_unless_it_is_waived():
+    def flags(**tls):
+        (container,) = Release(tls=tls).one("Deployment")["spec"]["template"]["spec"]["containers"]
+        return {flag for flag in container["args"] if flag.startswith(("--tls", "--insecure", "--plaintext"))}
+
+    on = {"--tls-cert=/tls/tls.crt", "--tls-key=/tls/tls.key"}
+    assert [flags(mutual=False), flags(secret="mine"), flags(plaintextRows=True)] == [on, on, {*on, "--plaintext-rows"}]
+    assert flags(insecure=True) == {"--insecure"}
+    for tls, made in (({"mutual": False}, True), ({"secret": "mine"}, False), ({"insecure": True}, False)):
+        assert ("moe-tls" in {secret["metadata"]["name"] for secret in Release(tls=tls).all("Secret")}) == made
+
+
 def test_only_the_front_end_holds_more_than_rays_token():
     release = Release(tokens={"secret": "mine"}, huggingFace={"secret": "hub"})
 
@@ -146,7 +159,7 @@ def test_only_the_front_end_holds_more_than_rays_token():
         sources = (variable.get("valueFrom", {}) for variable in release.container(role)["env"])
         return {"{name}/{key}".format(**source["secretKeyRef"]) for source in sources if "secretKeyRef" in source}
 
-    assert not release.all("Secret")
+    assert [secret["metadata"]["name"] for secret in release.all("Secret")] == ["mine-tls"]
     assert secrets("head") == secrets("host") == {"mine/ray-token"}
     assert secrets("front-end") == {"mine/ray-token", "mine/token", "mine/admin-token", "hub/token"}
 

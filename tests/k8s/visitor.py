@@ -65,6 +65,12 @@ def forward(rows, **options):
             return type(error).__name__
 
 
+def update(model, **options):
+    """Returns how many layers were reported."""
+    with _client(**options) as client:
+        return len(client.update(model, timeout=120))
+
+
 def peers(rows, **options):
     """The addresses that a client has connections to after a call."""
     with _client(**options) as client:

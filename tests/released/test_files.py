@@ -58,5 +58,5 @@ def test_the_digests_of_an_export_without_experts_still_match_its_checkpoint(tmp
 def test_a_quantised_export_still_holds_the_same_weights(tmp_path):
     exported = moe_cluster.load(FILES / "export-int4", mesh="data=1")
     original = moe_cluster.load(write_model(tmp_path), mesh="data=1")
-    assert exported.describe().layer(1).weights_digest == "3780b19c4087af19"
+    assert exported.describe().layer(1).checkpoint_digest == "int4/32 asymmetric:52e5075da4c4fc6b"
     assert row_error(exported.forward(1, X), original.forward(1, X)) < 0.3  # int4's rounding

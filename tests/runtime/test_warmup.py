@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -221,13 +222,22 @@ def test_a_move_that_hangs_ends_in_time_and_is_never_swapped_in(folder):
         model := open_model(folder), RuntimeOptions(MeshShape(attn_dp=2), move_seconds=0.2), jax.devices()[:2]
     )
     runtime.load(0, model.reader(0))
-    release = threading.Event()
+    release, placement = threading.Event(), runtime.weights.layers[0].placement[::-1]
     hanging = SimpleNamespace(reader=lambda layer: release.wait() and model.reader(layer))
     with pytest.raises(ClusterError, match=r"did not read layer 0 within 0\.2 s"):
-        runtime.prepare_weights(0, hanging, 1)
+        runtime.prepare(0, placement, 1, hanging)
     with pytest.raises(ClusterError, match="still reading"):
-        runtime.prepare_weights(0, model, 1)
+        runtime.prepare(0, placement, 1, model)
     release.set()
     time.sleep(0.5)
     with pytest.raises(InternalError, match="has not prepared"):
         runtime.start(Step(0, "router", 16, 1), {})
+
+
+def test_only_the_layers_that_round_their_rows_get_the_loose_check(tmp_path):
+    write_tiny("qwen3_moe", tmp_path)
+    model = open_model(tmp_path)
+    rounded = open_model(tmp_path, ModelOptions(quantize="int8")).specs[2]
+    options = RuntimeOptions(MeshShape(), Choices(activations="int8"), max_batch_tokens=16)
+    runtime = Runtime(replace(model, specs={0: model.specs[0], 2: rounded}), options, jax.devices()[:1])
+    assert Warmup(runtime, {}).candidates().tolerances == {0: probe.TOLERANCE["float32"], 2: probe.TOLERANCE["int8"]}

@@ -6,20 +6,19 @@ import threading
 import numpy as np
 import pytest
 
-from moe_cluster import AsyncClient, CheckpointError, Client, Description, LayerInfo, Limits
+from moe_cluster import AsyncClient, Client, Limits
 from moe_cluster.balancing.rebalancer import RebalancePolicy
 from moe_cluster.planning.buckets import bucket_ladder
 from moe_cluster.planning.layout import ServiceLayout
 from moe_cluster.serving.frontend.access import Access
 from moe_cluster.serving.frontend.server import Ports, Server
 from moe_cluster.serving.host.spec import IngressOptions
-from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
+from moe_cluster.spec import Choices, MeshShape
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.messages import write_message
 from tests.service import wait_until
-from tests.serving.hosts import Adder, Weights
+from tests.serving.hosts import SPEC, Adder, Weights
 
-SPEC = LayerSpec(hidden=16, num_experts=8, routing=Routing(3), experts=ExpertSpec(16), dtype="float32")
 LIMITS = Limits(max_message_bytes=1 << 18, max_request_tokens=3000, max_queued_bytes=2 << 20)
 
 
@@ -31,10 +30,7 @@ class Front:
     def __init__(self, replicas=1, ports=Ports(), limits=LIMITS, access=Access(), transport="auto", **options):
         """`options` are `hosts` in each replica, `layers`, `hosts_listen`, and those of `IngressOptions`."""
         self.transport, self.loop, self.updates = transport, asyncio.new_event_loop(), {}
-        self.hosts_listen, self.broken_error = (
-            options.pop("hosts_listen", "127.0.0.1"),
-            CheckpointError("a.safetensors"),
-        )
+        self.hosts_listen = options.pop("hosts_listen", "127.0.0.1")
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         self.run(self._start(replicas, ports, limits, access, **options))
         self.address, self.replica, self._clients = self.server.address, self.replicas[0], []
@@ -67,22 +63,32 @@ class Front:
         self.run(asyncio.sleep(0))
         self.loop.call_soon_threadsafe(self.loop.stop)
 
-    def open_update(self, request):
-        return self.updates[request.model], ""
+    # The server asks these for its weights.
 
-    async def _start(self, replicas, ports, limits, access, hosts=1, layers=(1, 3), fingerprint="", shift=0, **options):
+    choices = Choices()
+
+    def open(self, request):
+        return self.updates[request.model]
+
+    def keep(self, version):
+        pass
+
+    async def await_others(self, version):
+        pass
+
+    async def _start(self, replicas, ports, limits, access, hosts=1, layers=(1, 3), weights=None, **options):
         mesh = MeshShape(attn_dp=hosts)
         buckets = bucket_ladder(SPEC.routing.top_k, mesh, 128)
-        self.weights = Weights([LayerInfo.of(layer, SPEC) for layer in layers], shift)
-        self.description = Description("tiny", "test", self.weights.infos, buckets, limits, fingerprint)
+        self.weights = Weights.of(layers, **weights or {}).read()
+        self.description = self.weights.describe(buckets, limits)
         self.layout = ServiceLayout(mesh, buckets, 1, dict.fromkeys(layers, np.arange(8)))
         self.server = Server(ports, limits, access)
-        ingress = IngressOptions(self.server.key, access.tls is not None, **options)
+        ingress = IngressOptions(self.server.key, access.encrypts_rows, **options)
         self.replicas = [Adder(self, hosts, ingress) for _ in range(replicas)]
         await self.server.start("tiny", self.replicas)
         for replica in self.replicas:
             await replica.start()
-        await self.server.open(self.description, self.layout, RebalancePolicy(), self.open_update)
+        await self.server.open(self.weights, self.layout, RebalancePolicy(), self)
 
 
 def hold(front):

@@ -2,39 +2,52 @@
 
 import asyncio
 import threading
+from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
 
+from moe_cluster import CheckpointError, UnavailableError
+from moe_cluster.calls import Origin, TensorSample
+from moe_cluster.checkpoint import Model
 from moe_cluster.serving.frontend.gang_link import GangLink
-from moe_cluster.serving.frontend.replica import Origin
-from moe_cluster.serving.host.batch import Resident
 from moe_cluster.serving.host.engine import Devices
 from moe_cluster.serving.host.server import HostServer
 from moe_cluster.serving.host.spec import Addresses, HostSpec
 from moe_cluster.serving.host.tree import parent_of
-from moe_cluster.spec import MeshShape
+from moe_cluster.spec import Choices, ExpertSpec, LayerSpec, MeshShape, Routing
 from moe_cluster.transport.handshake import new_key
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.rows import cast, screen
 from moe_cluster.wire.steps import HostRole, ShardResult
 
+SPEC = LayerSpec(hidden=16, num_experts=8, routing=Routing(3), experts=ExpertSpec(16), dtype="float32")
 
-class Weights:
-    """Stands for a `Model`. Its layers add `shift` more, and their digest says so."""
 
-    def __init__(self, infos, shift=0, name="tiny", broken=()):
-        self.name, self.shift, self.broken = name, shift, broken
-        self.infos = tuple(type(info)(**vars(info) | {"weights_digest": f"{shift:016}"}) for info in infos)
+@dataclass(frozen=True, eq=False)
+class Weights(Model):
+    """Its layers add `shift` more. Those in `broken` cannot be read. If it is `vanishing`, no restart can load it."""
 
-    def layer_infos(self):
-        return self.infos
+    shift: int = 0
+    broken: tuple = ()
+    vanishing: bool = False
+    samples: bytes = b"\0" * 4
 
-    def require_same_shapes(self, other):
-        pass
+    @classmethod
+    def of(cls, layers, shift=0, name="tiny", **options):
+        return cls(name, "test", dict.fromkeys(layers, SPEC), None, shift=shift, **options)
 
-    def same_source(self, other, layer):
-        return self.shift == other.shift
+    @property
+    def origin(self):
+        return Origin(self.name, samples=(TensorSample("0.norm", "F32", (1,), self.samples),))
+
+    def read_hashes(self, layer):
+        if layer in self.broken:
+            raise CheckpointError("a.safetensors")
+        return np.array([1 + self.shift], np.uint64)
+
+    def read(self):
+        return self.as_read({layer: self.read_hashes(layer) for layer in self.specs}, Choices())
 
 
 class Adder:
@@ -43,7 +56,8 @@ class Adder:
     def __init__(self, front, hosts, options):
         self.steps, self.open, self.failure = [], threading.Event(), lambda step, x: None
         self.restarts_itself, self.link, self.placements, self.generation = False, None, {}, 0
-        self.origins = {info.layer: Origin(front.weights, info) for info in front.description.layers}
+        self.model, self.changing, self.load_error = front.weights, asyncio.Lock(), ""
+        self.has_room, self.staged, self.on_stage = True, [], lambda layer: asyncio.sleep(0)
         self._front, self._hosts, self._options, self._tasks = front, hosts, options, []
         self.open.set()
 
@@ -52,10 +66,8 @@ class Adder:
         return self.link is not None
 
     async def start(self):
-        self.generation, self._version, key = self.generation + 1, 0, new_key()
-        self._shifts = {0: {layer: origin.model.shift for layer, origin in self.origins.items()}}
-        layers = tuple(origin.info for origin in self.origins.values())
-        description = type(self._front.description)(**vars(self._front.description) | {"layers": layers})
+        self.generation, self.staged, self._shift, key = self.generation + 1, [], self.model.shift, new_key()
+        description = self._describe()
         mesh, placements = MeshShape(attn_dp=self._hosts), self._front.layout.placements
         spec = HostSpec(self._options, description, mesh, placements, self._hosts, key)
         self.servers = [
@@ -80,17 +92,39 @@ class Adder:
             task.cancel()
         await self._front.server.refresh()
 
-    async def replace(self, origin, unchanged):
-        layer = origin.info.layer
-        if layer in origin.model.broken:
-            raise self._front.broken_error
-        if self.link and not unchanged:
-            self._shifts[self._version + 1] = self._shifts[self._version] | {layer: origin.model.shift}
-            self._version += 1
+    async def stage(self, model, layer):
+        await self.on_stage(layer)
+        if not self.link:
+            raise UnavailableError("the hosts were lost")
+        self.staged += [layer] * self.has_room
+        return [model.read_hashes(layer)]
+
+    async def discard(self):
+        self.staged = []
+
+    async def commit(self, version):
+        was_ready, self.model, self.load_error = self.ready, version, ""
+        if was_ready and self.staged == list(version.specs):
+            self._shift = version.shift
             for server in self.servers:
-                server.engine.prepared = {self._version: Resident(origin.info, self._front.layout.placements[layer])}
-            await self.link.swap_in(self._version)
-        self.origins[layer] = origin
+                server.describe_as(self._describe())
+        elif was_ready or self.restarts_itself:
+            self.restart("it loads new weights")
+
+    def restart(self, reason):
+        async def restart():
+            await self.stop(reason)
+            if self.model.vanishing:
+                self.load_error, self.restarts_itself = "a.safetensors is gone", True
+            else:
+                await self.start()
+
+        if self.link:
+            self.link.close(reason)
+        self._restart = asyncio.create_task(restart())
+
+    def _describe(self):
+        return self.model.describe(self._front.layout.buckets, self._front.description.limits)
 
     async def trace(self, until):
         await until()
@@ -113,7 +147,7 @@ class Adder:
             if not shards:  # As in a collective, it waits for the hosts that have rows.
                 return dict if step.dtype is None else lambda: self.open.wait() and {}
             x, *routing = map(np.concatenate, zip(*shards[rank], strict=True))
-            shift = self._shifts[step.version][step.layer]
+            shift = self._shift
             self.steps.append(SimpleNamespace(**step._asdict(), tokens=len(x), rank=rank))
 
             def collect():

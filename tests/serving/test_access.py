@@ -8,6 +8,7 @@ import moe_cluster
 from moe_cluster import ConfigError, Tls
 from moe_cluster.cli.main import parse
 from moe_cluster.cli.serve import config_from
+from moe_cluster.service.certificate import authority_file, own_certificate
 from moe_cluster.service.checks import access_from
 from moe_cluster.serving.frontend.access import Access
 from moe_cluster.serving.frontend.server import Ports
@@ -119,7 +120,9 @@ def test_a_bad_token_is_refused_without_being_quoted(tmp_path, text):
     assert "secret" not in str(caught.value).removeprefix(str(file))
 
 
-def test_listening_beyond_loopback_needs_a_token_or_mutual_tls_or_a_waiver(authority, monkeypatch):
+def test_listening_beyond_loopback_needs_a_token_or_mutual_tls_or_a_waiver(authority, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+
     def access(*flags):
         return access_from(config_from(parse(["serve", "model", "--listen", "0.0.0.0", *map(str, flags)])))
 
@@ -131,7 +134,33 @@ def test_listening_beyond_loopback_needs_a_token_or_mutual_tls_or_a_waiver(autho
     assert access(*one_way, "--tls-client-ca", authority.file).knows_its_clients
     assert access("--insecure") == Access()
     monkeypatch.setenv("MOE_CLUSTER_TOKEN", NEW)
-    assert access().tokens == (NEW,)
+    assert access().tokens == (NEW,) and access().encrypts_rows
+    assert access("--insecure") == Access((NEW,))
+    assert access("--plaintext-rows").tls and not access("--plaintext-rows").encrypts_rows
     monkeypatch.setenv("MOE_CLUSTER_TOKEN", "")
     with pytest.raises(ConfigError, match="MOE_CLUSTER_TOKEN: holds no token"):
         access("--insecure")
+
+
+def test_clients_that_trust_a_services_own_authority_trust_it_after_a_restart(make_front, monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "other"))
+    own_certificate("0.0.0.0")
+    other = authority_file().read_text()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    own_certificate("0.0.0.0")
+    (both := tmp_path / "both.pem").write_text(other + authority_file().read_text())
+
+    front = make_front(access=Access(tls=own_certificate("0.0.0.0")))
+    for name in (None, "moe-cluster"):
+        assert len(front.connect(tls=Tls(both, server_name=name)).forward(1, rows(2))) == 2
+    with pytest.raises(moe_cluster.UnavailableError):
+        front.connect(tls=Tls(tmp_path / "other/moe-cluster/tls/ca.pem"), retries=False).describe()
+    keys = [file for file in authority_file().parent.iterdir() if "PRIVATE KEY" in file.read_text()]
+    assert [file.stat().st_mode & 0o777 for file in keys] == [0o600] * 2
+
+
+def test_a_certificate_that_cannot_be_kept_is_an_error_with_a_remedy(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "file"))
+    with pytest.raises(ConfigError, match=r"cannot keep its certificate .* set XDG_STATE_HOME"):
+        own_certificate("0.0.0.0")

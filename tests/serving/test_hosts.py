@@ -82,8 +82,10 @@ def test_each_call_goes_to_a_service_that_has_its_layer(make_front, call):
 
 
 def test_services_of_different_models_are_refused_by_name(make_front, call):
-    ours, other = make_front(layers=(1,), fingerprint="aa"), make_front(layers=(2,), fingerprint="bb")
-    with pytest.raises(moe_cluster.ConfigError, match=f"{ours.address} serves tiny and {other.address}.*aa.*bb"):
+    ours, other = make_front(layers=(1,)), make_front(layers=(2,), weights={"samples": b"othr"})
+    with pytest.raises(
+        moe_cluster.ConfigError, match=f"{ours.address} serves tiny and {other.address}.*checkpoints differ"
+    ):
         call([ours.address, other.address])(1, rows(1))
     assert ours.replica.steps == []
 
@@ -91,11 +93,13 @@ def test_services_of_different_models_are_refused_by_name(make_front, call):
 @ONCE
 @pytest.mark.parametrize("pin", [False, True])
 def test_an_address_that_was_down_at_first_is_refused_if_it_has_another_model(make_front, pin):
-    ours, absent = make_front(layers=(1,), fingerprint="aa"), make_front(layers=(2,), fingerprint="aa")
+    ours, absent = make_front(layers=(1,)), make_front(layers=(2,))
     absent.stop()
     with moe_cluster.Client([ours.address, absent.address], pin=pin, timeout=10) as client:
         client.forward(1, rows(1))
-        make_front(ports=Ports(port=int(absent.address.split(":")[1])), layers=(2,), fingerprint="bb", shift=10)
+        make_front(
+            ports=Ports(port=int(absent.address.split(":")[1])), layers=(2,), weights={"samples": b"othr", "shift": 10}
+        )
         with pytest.raises(moe_cluster.ConfigError):
             client.forward(2, rows(1))
 

@@ -23,6 +23,6 @@ def test_it_needs_the_admin_token(make_front):
 
 
 def test_a_service_without_a_policy_refuses(front):
-    front.run(front.server.open(front.description, front.layout, None, front.open_update))
+    front.run(front.server.open(front.weights, front.layout, None, front))
     with pytest.raises(moe_cluster.Error, match=r"FAILED_PRECONDITION.*--deterministic"):
         front.client.rebalance()

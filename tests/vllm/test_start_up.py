@@ -6,6 +6,7 @@ import pytest
 import torch
 import vllm
 import vllm.platforms
+from safetensors.torch import save_file
 from vllm.config import CUDAGraphMode, LoRAConfig
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
@@ -14,6 +15,7 @@ from vllm.platforms import Platform, PlatformEnum
 
 from moe_cluster import ConfigError, UnavailableError
 from tests.checkpoints import edit_tensors
+from tests.service import Service
 from tests.vllm.engine import blocks, configure, loaded, plugin, ranks
 
 
@@ -67,6 +69,26 @@ def test_a_fine_tune_of_one_expert_is_noticed(tiny, deepseek, tmp_path):
     folder = shutil.copytree(tiny("deepseek_v3")[0], tmp_path / "model")
     edit_tensors(folder, lambda name, tensor: {name: 1.1 * tensor} if "2.mlp.experts.5.up" in name else None)
     assert "holds other experts" in refusal(folder, deepseek.address)
+
+
+def test_a_float16_fine_tune_with_frozen_routers_is_noticed(tiny, deepseek, tmp_path):
+    folder = shutil.copytree(tiny("deepseek_v3")[0], tmp_path / "model")
+    edit_tensors(folder, lambda name, tensor: None if "mlp.gate." in name else {name: (1.1 * tensor).half()})
+    assert "holds another model" in refusal(folder, deepseek.address)
+
+
+def test_random_weights_and_an_adapter_of_the_engines_half_are_refused(tiny, tmp_path):
+    folder, _ = tiny("deepseek_v3")
+    name = "base_model.model.model.layers.1.self_attn.o_proj"
+    tensors = {f"{name}.lora_A.weight": torch.ones(2, 4), f"{name}.lora_B.weight": torch.ones(64, 2)}
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 2}')
+    with Service(folder, "--load-format", "dummy", "--dtype", "float32") as service:
+        assert "give vLLM --load-format dummy too" in refusal(folder, service.address)
+        with loaded(folder, service.address, load_format="dummy") as (_, model):
+            assert model
+        service.client.update(folder, adapter=tmp_path)
+        assert "vLLM cannot apply the rest" in refusal(folder, service.address)
 
 
 def test_a_layer_that_the_server_lacks_is_named(tiny, deepseek):

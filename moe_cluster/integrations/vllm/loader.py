@@ -13,11 +13,17 @@ from vllm.model_executor import model_loader
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 import moe_cluster
-from moe_cluster.calls import Experts, router_fingerprint
+from moe_cluster.calls import Experts, TensorSample, router_fingerprint
 from moe_cluster.errors import ConfigError, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer
 from moe_cluster.integrations.download import without_experts
-from moe_cluster.integrations.same_weights import require_same_experts
+from moe_cluster.integrations.same_weights import (
+    activations_in,
+    local_folder,
+    require_real_weights,
+    require_same_checkpoint,
+    sample_of,
+)
 from moe_cluster.integrations.vllm import ADDRESS, LOCAL, REQUIREMENT, settings
 from moe_cluster.integrations.vllm.method import ClusterMethod
 from moe_cluster.transport.credentials import TOKEN_VARIABLE, Tls
@@ -41,6 +47,7 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
         self._methods: dict[int, ClusterMethod] = {}
         self._stage = range(0)  # the layers that this pipeline stage builds
         self._built = False
+        self._samples: list[TensorSample] = []  # of the tensors that have been loaded
         self._files: dict[str, str] = {}  # by a model's name: what is loaded in its place
 
     def create_model(self, vllm_config: Any, model_config: Any, prefix: str = "") -> torch.nn.Module:
@@ -65,10 +72,15 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
         else:
             name, remote = model_config.model, self._methods and self._address != LOCAL
             hub = {"revision": model_config.revision, "cache_dir": self.load_config.download_dir}
+            if remote:
+                self._require_real_and_unadapted()
             files = self._files[name] = (_without_experts(name, hub) if remote else None) or name
             super().load_weights(model, model_config)
             if remote:
-                require_same_experts(self._served, self._methods, name, files, **hub)
+                folder = local_folder(files, **hub)
+                for layer, activation in activations_in(folder, self._methods).items():
+                    require_same_layer(self._served, layer, activation)
+                require_same_checkpoint(self._served, self._methods, self._samples, name, folder)
 
     def _get_weights_iterator(self, source: Any) -> Iterator[tuple[str, torch.Tensor]]:
         """Tensors are memory-mapped, so one that is passed over is never read; nor is a file of nothing else."""
@@ -81,6 +93,8 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
         for name, tensor in super()._get_weights_iterator(source):
             if not self._is_elsewhere(name):
                 self._require_same_router(name, tensor)
+                if sample := sample_of(name, tensor):
+                    self._samples.append(sample)
                 yield name, tensor
 
     def _open(self, model_config: Any) -> Experts:
@@ -103,6 +117,15 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
             if info.layer in self._stage and info.layer not in self._methods:
                 raise _escaped(f"layer {info.layer}, which the service holds for {self._served.model},")
         settings.log.info("moe-cluster computes %d MoE layers at %s", len(layers), self._address)
+
+    def _require_real_and_unadapted(self) -> None:
+        require_real_weights(self._served, "give vLLM --load-format dummy too")
+        origin = self._served.origin
+        if origin.engine_needs_adapter:
+            raise ConfigError(
+                f"the service has merged the adapter {origin.adapter}, which changes more than the routed experts, and "
+                "vLLM cannot apply the rest; merge it with PEFT's merge_and_unload, and give both that checkpoint"
+            )
 
     def _is_elsewhere(self, name: str) -> bool:
         found = _EXPERT_TENSOR.search(name)

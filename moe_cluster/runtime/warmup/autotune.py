@@ -148,9 +148,10 @@ class _Selection:
             return False
         for program in due:
             path = program.path
-            error = max(await self._on_path(path, self.hosts.each(Warmup.check, program, self.expected)))
-            if error > self.candidates.tolerance:
-                self._exclude(path, f"was wrong by {error:.2g} of a row's length at {program.bucket} tokens")
+            by_host = await self._on_path(path, self.hosts.each(Warmup.check, program, self.expected))
+            tolerances = self.candidates.tolerances
+            if wrong := [error for errors in by_host for layer, error in errors.items() if error > tolerances[layer]]:
+                self._exclude(path, f"was wrong by {max(wrong):.2g} of a row's length at {program.bucket} tokens")
                 return False
             self.passed.add(program)
         return True

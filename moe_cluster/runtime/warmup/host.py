@@ -25,7 +25,8 @@ from moe_cluster.weights import LayerReader
 from moe_cluster.wire.steps import Step, shard_rows
 
 if TYPE_CHECKING:
-    from moe_cluster.checkpoint import Model
+    from moe_cluster.checkpoint.digest import Hashes
+    from moe_cluster.layer import Plan
     from moe_cluster.runtime.host import Runtime
 
 
@@ -40,18 +41,15 @@ class Candidates:
     """What there is to choose from. Every host finds the same."""
 
     paths: dict[int, dict[Path, float]]  # by bucket: each path's estimated time over the best one's, best first
-    tolerance: float
+    tolerances: dict[int, float]  # of a row's error, for each layer that is probed
     key: str  # It names everything that a timing depends on, and so the file that keeps the timings.
 
 
 class Warmup:
     """Every host must make the same calls in the same order."""
 
-    def __init__(
-        self, runtime: Runtime, placements: Mapping[int, np.ndarray], models: Mapping[int, Model] | None = None
-    ) -> None:
-        """`models` says where a layer's weights are, if an update has moved them from the runtime's own model."""
-        self._models = models or {}
+    def __init__(self, runtime: Runtime, placements: Mapping[int, np.ndarray]) -> None:
+        self.hashes: dict[int, Hashes] = {}  # of what this host has read, by layer
         self.progress = (0, 0)  # how much of the running stage is done, and its total
         self._runtime, self._sharding, self._placements = runtime, runtime.sharding, placements
         self._probes: dict[int, probe.Probe] = {}
@@ -68,20 +66,21 @@ class Warmup:
         key = repr((versions, devices, sharding.shape, plan.spec, plan.kernel, [list(p) for p in paths.values()]))
         key += f" with {plan.num_slots} slots" if plan.has_copies else ""
         key += " in FP8" if plan.fp8_dispatch else ""
-        return Candidates(paths, probe.TOLERANCE[self._runtime.options.choices.activations or plan.spec.dtype], key)
+        tolerances = {layer: _tolerance(sharding.plans[layer]) for layer in sharding.distinct_layers}
+        return Candidates(paths, tolerances, key)
 
     def load(self, with_probe: bool) -> dict[int, probe.Contributions]:
         """Returns this host's parts of the probe's answer, for one layer of each kind."""
         model = self._runtime.model
 
-        def reader(layer: int) -> LayerReader:
-            own = self._models.get(layer, model).reader(layer)
+        def through(layer: int, reader: LayerReader) -> LayerReader:
             if with_probe and layer in self._sharding.distinct_layers:
-                own = self._probes[layer] = probe.Probe(own, model.specs[layer], self._sharding.plan.fp8_dispatch)
-            return own
+                reader = self._probes[layer] = probe.Probe(reader, model.specs[layer], self._sharding.plan.fp8_dispatch)
+            return reader
 
         self.progress = 0, len(model.specs)
-        for done, _ in enumerate(self._runtime.load_all(reader, self._placements), start=1):
+        for done, (layer, hashes) in enumerate(self._runtime.load_all(self._placements, through), start=1):
+            self.hashes[layer] = hashes
             self.progress = done, len(model.specs)
         self.progress = (0, 0)
         return {layer: found.parts for layer, found in self._probes.items()}
@@ -105,9 +104,10 @@ class Warmup:
             self.progress = (0, 0)
         return None
 
-    def check(self, program: Program, expected: Mapping[int, probe.Expected]) -> float:
-        """Returns the worst row error on this host, with the probe's tokens repeated to fill the bucket."""
-        (bucket, source, path), role, worst = program, self._sharding.role, 0.0
+    def check(self, program: Program, expected: Mapping[int, probe.Expected]) -> dict[int, float]:
+        """Returns each layer's worst row error on this host, with the probe's tokens repeated to fill the bucket."""
+        (bucket, source, path), role = program, self._sharding.role
+        worst = dict.fromkeys(expected, 0.0)
         # Repeats skew the routing, so the exchange's extra rounds run too. The interpreter could not afford them.
         count = min(bucket, probe.TOKENS) if self._sharding.plan.interpreted else bucket
         tokens = {s: np.arange(bucket)[shard_rows(count, bucket // role.shards, s)] % probe.TOKENS for s in role.needs}
@@ -118,7 +118,8 @@ class Warmup:
             shards = {shard: [[array[rows] for array in inputs]] for shard, rows in tokens.items()}
             for runner in self._runtime.runners_on(layer, bucket, path):
                 results = runner.start(Step(layer, source, bucket), shards)()
-                worst = max([worst, *(answer.error(source, tokens[s], own.y) for s, own in results.items())])
+                errors = [answer.error(source, tokens[shard], own.y) for shard, own in results.items()]
+                worst[layer] = max([worst[layer], *errors])
         return worst
 
     def time(self, bucket: int, path: Path) -> float:
@@ -143,3 +144,8 @@ class Warmup:
         for layer, source, bucket in itertools.product(sharding.distinct_layers, SOURCES, paths):
             for dtype in self._runtime.compiled_dtypes(layer) if source == "topk" else [None]:
                 self._runtime.runners[layer][-1].start(Step(layer, source, bucket, dtype=dtype), {})()
+
+
+def _tolerance(plan: Plan) -> float:
+    """`--activations` leaves out the layers whose weights do not allow it, and those get the strict check."""
+    return probe.TOLERANCE[getattr(plan.kernel, "activations", None) or plan.spec.dtype]

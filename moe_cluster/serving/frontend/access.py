@@ -19,6 +19,7 @@ class Access:
     tokens: tuple[str, ...] = field(default=(), repr=False)
     admin_tokens: tuple[str, ...] = field(default=(), repr=False)  # which are good for every call
     tls: Tls | None = None  # with a `ca`, clients must show a certificate that it has signed
+    plaintext_rows: bool = False  # The direct transport does without TLS.
 
     def __post_init__(self) -> None:
         if set(self.tokens) & set(self.admin_tokens):
@@ -29,6 +30,10 @@ class Access:
     @property
     def knows_its_clients(self) -> bool:
         return bool(self.tokens or (self.tls and self.tls.ca))
+
+    @property
+    def encrypts_rows(self) -> bool:
+        return self.tls is not None and not self.plaintext_rows
 
     def credentials(self) -> grpc.ServerCredentials | None:
         if self.tls is None:

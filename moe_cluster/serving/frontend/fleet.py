@@ -47,14 +47,6 @@ class Fleet:
                 connection.send(direct.ROUTES, 0, [message])
         self.relay.reroute()
 
-    def gangs_for(self, layer: int, pinned: str) -> list[GangLink]:
-        """Those that agree on the layer's weights. Replicas differ while an update passes, and after one has failed."""
-        if len(self.gangs) < 2:
-            return self.gangs
-        digests = {r.link: r.origins[layer].info.weights_digest for r in self.replicas}
-        wanted = pinned if pinned in map(digests.get, self.gangs) else digests.get(self.gangs[0])
-        return [gang for gang in self.gangs if digests.get(gang) == wanted]
-
     def watch(self, connection: Connection) -> None:
         """Tells a client where the hosts are, now and whenever that changes."""
         self._watchers.add(connection)

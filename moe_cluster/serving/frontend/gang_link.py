@@ -31,7 +31,7 @@ class HostLink:
     report: hosts_pb2.Report = field(default_factory=hosts_pb2.Report)  # its last
     heard_at: float = field(default_factory=time.monotonic)
     late_until: float = -math.inf  # when its last long silence ended
-    awaited: dict[int, asyncio.Future[None]] = field(default_factory=dict)  # by the order's id
+    awaited: dict[int, asyncio.Future[hosts_pb2.Report]] = field(default_factory=dict)  # by the order's id
 
 
 class GangObserver(Protocol):
@@ -73,20 +73,22 @@ class GangLink:
             raise UnavailableError(f"host {index // 2} cannot be reached at {hosts[index // 2].own.address}: {cause}")
         return cls(name, list(map(HostLink, links[::2], links[1::2], (host.route for host in hosts))))
 
-    async def order(self, order: hosts_pb2.Order) -> None:
-        """Returns once every host has reported. Raises `UnavailableError` if the gang is lost first."""
+    async def order(self, order: hosts_pb2.Order) -> list[hosts_pb2.Report]:
+        """Returns every host's report. Raises `UnavailableError` if the gang is lost first."""
         id, payload, loop = next(self._ids), order.SerializeToString(), asyncio.get_running_loop()
+        reports = [loop.create_future() for _ in self.hosts]
         if not self.failure:
             try:
-                for host in self.hosts:
-                    host.awaited[id] = loop.create_future()
+                for host, report in zip(self.hosts, reports, strict=True):
+                    host.awaited[id] = report
                     host.orders.connection.send(direct.ORDER, id, [payload])
-                await asyncio.wait([host.awaited[id] for host in self.hosts])
+                await asyncio.wait(reports)
             finally:
                 for host in self.hosts:
                     host.awaited.pop(id, None)
         if self.failure:
             raise UnavailableError(self.failure)
+        return [report.result() for report in reports]
 
     async def swap_in(self, version: int) -> None:
         """Returns once all hosts have finished a step with this version of the resident layers."""
@@ -158,4 +160,4 @@ class GangLink:
             self.observer.count(self._host_name(rank), host.report)
         del host.report.layers[:]
         if future := host.awaited.get(id):
-            future.set_result(None)
+            future.set_result(host.report)

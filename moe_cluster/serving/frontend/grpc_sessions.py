@@ -18,6 +18,7 @@ from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import error_reply
 from moe_cluster.wire.direct import Envelope, Reply
 from moe_cluster.wire.messages import Parsed, read_message, write_reply
+from moe_cluster.wire.passes import Mark
 
 # Past either of these a stream is not read, so a client that reads no replies fills its own buffers and not ours.
 _STREAM_REQUESTS = 1024
@@ -46,9 +47,9 @@ class _RpcSession:
 
     def _accept(self, parsed: Parsed, lease: Lease, timeout: float | None) -> Job:
         request = parsed.message
-        envelope = Envelope(
-            request.layer, timeout or 0, request.impatient, request.weights_digest[:64], client=self.client
-        )
+        mark = Mark(request.part_of.id, request.part_of.continues, request.part_of.ends)
+        digest = request.weights_digest[:64]
+        envelope = Envelope(request.layer, timeout or 0, request.impatient, digest, client=self.client, mark=mark)
         return self._ingress.accept(request.id, lease, envelope, parsed.inputs())
 
     def _sending(self, reply: bytes) -> bytes:

@@ -1,5 +1,6 @@
 """The `MoeCluster` service: which handler answers each call, and who may make it."""
 
+import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict
 from typing import Any
@@ -18,8 +19,12 @@ from moe_cluster.serving.frontend.updating import Updater
 from moe_cluster.serving.ingress import STARTING, Ingress
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import parse
+from moe_cluster.wire.commits import Staged
 
 SERVICE_NAME = pb.DESCRIPTOR.services_by_name["MoeCluster"].full_name
+
+_HOLD_SECONDS = 15.0  # for which calls wait for a joint update's next step, before it is given up
+_SWAP_SECONDS = 60.0  # and for the other front-ends to swap
 
 
 class Handlers:
@@ -29,6 +34,7 @@ class Handlers:
         self.rebalancer: Rebalancer | None = None
         self.updater: Updater | None = None
         self._fleet, self._about, self._offer = fleet, about, offer
+        self._described: tuple[Description | None, bytes] = None, b""
         self._profiler = Profiler(fleet.replicas, fleet.steps)
 
     def handlers(self, access: Access, strangers: Strangers) -> grpc.GenericRpcHandler:
@@ -64,6 +70,7 @@ class Handlers:
             "Profile": unary(pb.ProfileRequest, self._profiler.profile, admin=True),
             "Rebalance": unary(pb.RebalanceRequest, self._rebalance, admin=True),
             "Update": replies(guarded(self._update, admin=True)),
+            "UpdateJointly": replies(guarded(self._update_jointly, admin=True)),
         }
         return grpc.method_handlers_generic_handler(SERVICE_NAME, methods)
 
@@ -82,6 +89,8 @@ class Handlers:
         reply.traffic.queued_bytes = ingress.admission.bytes + sum(host.queued_bytes for host in at_hosts)
         reply.traffic.queued_tokens = fleet.relay.queued_tokens + sum(host.queued_tokens for host in at_hosts)
         reply.MergeFrom(self._about)
+        if self.updater:
+            reply.MergeFrom(self.updater.status())
         if served := ingress.description:
             reply.model = served.model
             for layer in reply.layers:
@@ -94,7 +103,10 @@ class Handlers:
         return self.ingress.description
 
     async def _describe(self, context: Any) -> bytes:
-        request, reply = parse(pb.DescribeRequest, await context.read()), pb.DescribeReply(**asdict(self._served()))
+        request, served = parse(pb.DescribeRequest, await context.read()), self._served()
+        if self._described[0] is not served:  # With its samples, it takes milliseconds to write.
+            self._described = served, pb.DescribeReply(**asdict(served)).SerializeToString()
+        reply = pb.DescribeReply.FromString(self._described[1])
         if request.direct:
             reply.offer.CopyFrom(self._offer(client_of(context)))
         return reply.SerializeToString()
@@ -107,6 +119,34 @@ class Handlers:
 
     async def _update(self, context: Any) -> None:
         request = parse(pb.UpdateRequest, await context.read())
+        await self._updater().update(request, lambda progress: context.write(progress.SerializeToString()))
+        await self._updater().await_followers()
+
+    async def _update_jointly(self, context: Any) -> None:
+        async def reply(**fields: Any) -> None:
+            await context.write(pb.UpdateStepReply(**fields).SerializeToString())
+
+        async def conduct(staged: Staged) -> None:
+            await reply()
+            seconds = None  # The others may take any time to stage. There is a limit only once calls are waiting.
+            while (data := await asyncio.wait_for(context.read(), seconds)) is not grpc.aio.EOF:
+                step = parse(pb.UpdateStep, data)
+                seconds = _HOLD_SECONDS if step.hold else _SWAP_SECONDS
+                if step.hold:
+                    await reply(passes=await staged.hold())
+                elif step.swap:
+                    await staged.swap()
+                    await reply()
+                else:
+                    await staged.release()
+                    return await reply()
+            return None
+
+        request = parse(pb.UpdateStep, await context.read()).stage
+        await self._updater().update(request, lambda progress: reply(progress=progress), conduct)
+        await self._updater().await_followers()
+
+    def _updater(self) -> Updater:
         if self.updater is None:
             raise UnavailableError(STARTING)
-        await self.updater.update(request, lambda progress: context.write(progress.SerializeToString()))
+        return self.updater

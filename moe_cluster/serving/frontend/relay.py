@@ -10,14 +10,15 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from moe_cluster.calls import successors
-from moe_cluster.client.cutting import Part
+from moe_cluster.client.cutting import Part, spread
 from moe_cluster.client.link import Link, Lost
 from moe_cluster.client.scatter import Scatter
 from moe_cluster.client.turns import Turns
-from moe_cluster.errors import Error, InternalError, UnavailableError
+from moe_cluster.errors import Error, InternalError, UnavailableError, WeightsChangedError
 from moe_cluster.serving.frontend.gang_link import GangLink
 from moe_cluster.serving.jobs import RESTARTING, Job
 from moe_cluster.wire.direct import ALONE_AFTER, Reply
+from moe_cluster.wire.passes import Passes
 
 if TYPE_CHECKING:
     from moe_cluster.serving.frontend.fleet import Fleet
@@ -50,6 +51,7 @@ class Relay:
 
     def serve(self, layers: Sequence[int]) -> None:
         self.successors = successors(layers)
+        self._passes_of = functools.lru_cache(maxsize=4096)(lambda client: Passes(layers))
 
     def add(self, job: Job, more: bool = False) -> None:
         self._in_loop(self._add, job)
@@ -81,17 +83,25 @@ class Relay:
         self.fleet.meters.rerun_steps += job.envelope.losses  # Its client had sent it straight to a host.
         turns = self._turns_of(job.envelope.client)
         turn = turns.take(job.call.layer, self.successors)
-        self._relayed[job] = relayed = _Relayed(self, job, turn, turns.is_engine)
+        passes = None if job.envelope.mark.id else self._passes_of(job.envelope.client)
+        self._relayed[job] = relayed = _Relayed(self, job, turn, turns.is_engine, passes)
         relayed.send()
 
     def _withdraw(self, job: Job) -> None:
         if relayed := self._relayed.pop(job, None):
             relayed.cancel()
+            relayed.leave_pass()
 
 
 class _Relayed(Scatter):
-    def __init__(self, relay: Relay, job: Job, turn: int, is_engine: bool) -> None:
+    def __init__(self, relay: Relay, job: Job, turn: int, is_engine: bool, passes: Passes | None) -> None:
+        """`passes` are those of a client that does not mark its own."""
         super().__init__(job.envelope, job.call.inputs(), job.deadline)
+        self._passes = passes
+        self._answered = False
+        if passes:
+            self._call = passes.enter(job.call.layer, None)
+            self.envelope = self.envelope._replace(mark=passes.mark(self._call))
         self.job = job
         self.gangs: dict[GangLink, int] = {}  # that have its rows now, and how many
         self._relay = relay
@@ -101,7 +111,7 @@ class _Relayed(Scatter):
         self._last_gangs: list[GangLink] = []
 
     def route(self) -> Sequence[tuple[Link, Part]]:
-        gangs = self._relay.fleet.gangs_for(self.envelope.layer, self.envelope.digest)
+        gangs = self._relay.fleet.gangs
         if not gangs:
             if self.envelope.impatient:
                 raise UnavailableError(RESTARTING)
@@ -113,7 +123,7 @@ class _Relayed(Scatter):
         if self.envelope.losses >= ALONE_AFTER:
             parts = [(gangs[0].takers.hosts[0], Part(self.inputs))]
         else:
-            parts = self.spread_over([gang.takers for gang in gangs])
+            parts = spread(self.inputs, [gang.takers for gang in gangs])
         self._sent_at = time.monotonic()
         # Rows cannot be taken back from a connection, so there they would outlive their deadlines and their room.
         if any(host.rows.connection.stalled_seconds(self._sent_at) > _BLOCKED_SECONDS for host, _ in parts):
@@ -132,6 +142,10 @@ class _Relayed(Scatter):
             gang, tokens = self.gangs.popitem()
             gang.relayed_tokens -= tokens
 
+    def leave_pass(self) -> None:
+        if self._passes:
+            self._passes.leave(self._call, self._answered)
+
     def lost(self, loss: Lost) -> None:
         """After two losses a job has its steps to itself. If one of those is lost as well, the job is to blame."""
         losses = self.envelope.losses + 1
@@ -143,8 +157,14 @@ class _Relayed(Scatter):
 
     def deliver(self, outcome: Reply | Error) -> None:
         job = self.job
+        if isinstance(outcome, Reply) and self._passes:
+            try:
+                self._call.require_one_version("", outcome.version, {})
+                self._answered = True
+            except WeightsChangedError as error:
+                outcome = error
         self._relay.withdraw(job)
         if isinstance(outcome, Reply):
             queued = self._sent_at - job.arrived + outcome.queue_seconds
-            outcome = Reply(outcome.parts, queued, time.monotonic() - job.arrived - queued, outcome.digest)
+            outcome = outcome._replace(queue_seconds=queued, compute_seconds=time.monotonic() - job.arrived - queued)
         job.finish(job, outcome)

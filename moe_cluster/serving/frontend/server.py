@@ -14,7 +14,8 @@ from grpc_reflection.v1alpha import reflection
 
 from moe_cluster.balancing.load import LoadCounter
 from moe_cluster.balancing.rebalancer import RebalancePolicy, Rebalancer
-from moe_cluster.calls import Description, Limits
+from moe_cluster.calls import Limits
+from moe_cluster.checkpoint import Model
 from moe_cluster.errors import ConfigError
 from moe_cluster.monitoring.meters import Meters
 from moe_cluster.planning.layout import ServiceLayout
@@ -23,7 +24,7 @@ from moe_cluster.serving.frontend.fleet import Fleet
 from moe_cluster.serving.frontend.handlers import SERVICE_NAME, Handlers
 from moe_cluster.serving.frontend.replica import Replica
 from moe_cluster.serving.frontend.strangers import Strangers
-from moe_cluster.serving.frontend.updating import Opener, Updater
+from moe_cluster.serving.frontend.updating import Updater, VersionStore
 from moe_cluster.serving.sessions import DirectSession
 from moe_cluster.transport.buffers import BufferPool
 from moe_cluster.transport.capacity import most_connections, most_health_connections
@@ -78,7 +79,7 @@ class Server:
             raise ConfigError(
                 f"cannot listen on {where}; choose another --direct-port, or 0 for any free one"
             ) from None
-        self._direct = Listener(bound, self.key, access.tls is not None)
+        self._direct = Listener(bound, self.key, access.encrypts_rows)
 
     async def start(self, model: str, replicas: Sequence[Replica], dashboard: str = "") -> None:
         """Answers health and status from now on, and other calls with `UNAVAILABLE` until `open`."""
@@ -96,16 +97,18 @@ class Server:
         self._tasks = [asyncio.create_task(one) for one in work]
 
     async def open(
-        self, description: Description, layout: ServiceLayout, policy: RebalancePolicy | None, opener: Opener
-    ) -> None:
+        self, version: Model, layout: ServiceLayout, policy: RebalancePolicy | None, versions: VersionStore
+    ) -> Updater:
         """Without a `policy`, experts never move."""
         fleet, handlers = self._fleet, self._handlers
+        description = version.describe(layout.buckets, self._limits)
         fleet.load = load = LoadCounter(layout, fleet.collect)
         handlers.rebalancer = Rebalancer(description, layout, load, fleet.replicas, policy) if policy else None
-        handlers.updater = Updater(fleet.replicas, handlers.ingress, opener)
+        handlers.updater = Updater(fleet, handlers.ingress, version, versions)
         handlers.ingress.serve(description)
         fleet.relay.serve([info.layer for info in description.layers])
         await self.refresh()
+        return handlers.updater
 
     async def keep_balanced(self) -> None:
         """Runs until it is cancelled, if the policy is to rebalance unasked."""
@@ -151,6 +154,7 @@ class Server:
         offer = pb.Offer(
             port=port, ip=self._own_ip, certificate=certificate, ticket=ticket.public, secret=ticket.secret
         )
+        offer.plaintext_rows = self._access.plaintext_rows
         offer.turn = next(self._turns)
         return offer
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from moe_cluster.calls import LayerInfo
-from moe_cluster.errors import Error, WeightsChangedError
+from moe_cluster.errors import Error
 from moe_cluster.serving.host.queue import Entry, Piece
 from moe_cluster.serving.host.tree import Header
 from moe_cluster.serving.jobs import Job
@@ -22,6 +22,7 @@ class Resident(NamedTuple):
 
     info: LayerInfo
     placement: np.ndarray
+    model_version: int
 
 
 @dataclass(eq=False, slots=True)
@@ -58,29 +59,24 @@ class Batch:
     def shards(self) -> Shards:
         return {shard: [piece.rows() for piece in pieces] for shard, pieces in self.by_shard.items()}
 
-    def hand_out(self, results: Mapping[int, ShardResult], now: float) -> list[tuple[Job, Reply | Error | None]]:
-        """Returns the jobs that this step ends. None in place of an outcome means that the job must begin again."""
+    def hand_out(self, results: Mapping[int, ShardResult], now: float) -> list[tuple[Job, Reply | Error]]:
+        """Returns the jobs that this step ends. Weights are never swapped while a job is between two steps."""
         for shard, pieces in self.by_shard.items():
             self._add_parts(pieces, results[shard])
-        outcomes: list[tuple[Job, Reply | Error | None]] = []
-        digest = self.resident.info.weights_digest
+        outcomes: list[tuple[Job, Reply | Error]] = []
+        info, _, version = self.resident
         for entry, start, stop in self.pieces:
             job = entry.job
             entry.compute_seconds += now - self.started
             if start == 0:
                 entry.queue_seconds = self.started - job.arrived
-                entry.digest = digest
-            if job.done or entry.superseded:
+            if job.done:
                 continue
-            if job.envelope.digest not in ("", digest):
-                outcomes.append((job, WeightsChangedError.of(job.call.layer, job.envelope.digest, digest)))
-            elif entry.bad_token is not None:
-                outcomes.append((job, bad_value(self.resident.info, job.call, entry.bad_token)))
-            elif entry.digest != digest:  # No answer mixes two sets of weights.
-                entry.superseded = True
-                outcomes.append((job, None))
+            if entry.bad_token is not None:
+                outcomes.append((job, bad_value(info, job.call, entry.bad_token)))
             elif stop == job.call.tokens:
-                outcomes.append((job, Reply(entry.parts, entry.queue_seconds, entry.compute_seconds, digest)))
+                seconds = entry.queue_seconds, entry.compute_seconds
+                outcomes.append((job, Reply(entry.parts, *seconds, info.weights_digest, version)))
             else:
                 _set_aside(entry, stop - start, self.tokens)
         return outcomes

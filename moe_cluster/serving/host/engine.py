@@ -18,6 +18,8 @@ from collections import deque
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
+
 from moe_cluster.balancing.tally import Tally
 from moe_cluster.monitoring.meters import Meters
 from moe_cluster.serving.host.batch import Batch, Resident
@@ -41,7 +43,7 @@ class Devices:
 
 
 class Engine:
-    """An ingress's `Executor`. It calls `on_version` once a step has run with new layers, and stops on a failure."""
+    """An ingress's `Executor`. It calls `on_version` once a step has run with moved experts, and stops on a failure."""
 
     ready = True
 
@@ -57,7 +59,7 @@ class Engine:
     ) -> None:
         self.lock = threading.Lock()  # It guards the queue, the sequencer, the tally and the steps in flight.
         self.layers = dict(layers)
-        self.prepared: dict[int, Resident] = {}  # by version, for the step that first names it
+        self.prepared: dict[int, tuple[int, np.ndarray]] = {}  # a layer and its placement, by the version that has them
         self.finished_version = -1
         self.steps = 0  # for clients, since this host started
         self.step_seconds = 0.0
@@ -137,8 +139,9 @@ class Engine:
             header = self._sequencer.advance(len(self._in_flight), now)
             if not isinstance(header, Header):
                 return header
-            if swapped := self.prepared.pop(header.version, None):
-                self.layers[swapped.info.layer] = swapped
+            if header.version in self.prepared:
+                layer, placement = self.prepared.pop(header.version)
+                self.layers[layer] = self.layers[layer]._replace(placement=placement)
             role, kind = self._devices.role, header.kind
             is_anothers = kind.alone and header.rank != self._devices.rank
             pieces = self._queue.take(kind, 0 if is_anothers else role.room(header.bucket), header.number)
@@ -169,15 +172,10 @@ class Engine:
             with self.lock:
                 outcomes = batch.hand_out(results, time.monotonic())
                 self._count(batch, results)
-                for job, outcome in outcomes:
-                    if outcome is None:
-                        self._queue.withdraw(job)
-                        self._queue.add(job)
             if not is_quick:
                 self.change(self._retire)
             for job, outcome in outcomes:
-                if outcome is not None:
-                    job.finish(job, outcome)
+                job.finish(job, outcome)
             if is_quick:
                 self.change(self._retire)
             if batch.header.version > self.finished_version:

@@ -28,9 +28,7 @@ class Entry:
     left: int  # tokens that are not yet in a step
     parts: list[np.ndarray] = field(default_factory=list)  # of its answer
     kept: int = 0  # how many of those are from earlier steps
-    digest: str = ""  # of the weights of its first step
     bad_token: int | None = None
-    superseded: bool = False  # The job has begun again.
     queue_seconds: float = 0
     compute_seconds: float = 0
 

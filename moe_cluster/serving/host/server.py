@@ -3,14 +3,17 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from moe_cluster.balancing.tally import Tally
+from moe_cluster.calls import Description
 from moe_cluster.errors import ClusterError
 from moe_cluster.monitoring.meters import Meters
 from moe_cluster.serving.host.batch import Resident
@@ -68,7 +71,7 @@ class HostServer:
         self._meters = Meters()
         self._tally = Tally(spec.mesh)
         self._sequencer = _make_sequencer(spec, devices)
-        layers = {info.layer: Resident(info, spec.placements[info.layer]) for info in spec.description.layers}
+        layers = _residents(spec.description, spec.placements)
         self.engine = Engine(devices, self._sequencer, layers, self._meters, self._tally, self._on_version, self._end)
 
         route = pb.Route(room=devices.role.room(spec.description.buckets[-1]))
@@ -76,7 +79,9 @@ class HostServer:
         if self._public:
             _, port, certificate = self._public.endpoint
             route.MergeFrom(pb.Route(ip=addresses.advertised, port=port, certificate=certificate))
-        self._own = Listener(bind(addresses.own, 0), spec.gang_key, spec.options.tls)
+        is_far = bool(addresses.advertised)  # from the front-end's machine
+        tls = spec.options.tls or (is_far and spec.options.tls_between_machines)
+        self._own = Listener(bind(addresses.own, 0), spec.gang_key, tls)
         self.endpoints = HostEndpoints(self._own.endpoint, route)
 
     async def serve(self, parent: Endpoint | None) -> None:
@@ -97,6 +102,13 @@ class HostServer:
             for task in tasks:
                 task.cancel()
             await asyncio.wait(tasks)
+
+    def describe_as(self, description: Description) -> None:
+        """Once new weights have been swapped in, and before any call is let go on."""
+        with self.engine.lock:
+            placements = {layer: resident.placement for layer, resident in self.engine.layers.items()}
+            self.engine.layers = _residents(description, placements)
+        self._ingress.serve(description)
 
     async def _join(self, parent: Endpoint | None) -> None:
         """A host joins its parent once its own subtree is whole, so the first step reaches every host."""
@@ -138,7 +150,8 @@ class HostServer:
     def _obey(self, connection: ThreadedConnection, id: int, payload: Any) -> None:
         order = hosts_pb2.Order.FromString(bytes(payload))
         self._ingress.admission.draining |= order.drain
-        report = partial(self._report, connection, id, order.count)
+        passes = self._ingress.hold(order.hold) if order.HasField("hold") else pb.Passes()
+        report = partial(self._report, connection, id, order.count, passes)
         if not order.HasField("version"):
             return report()
         with self._awaited_lock:
@@ -150,13 +163,11 @@ class HostServer:
     def _on_version(self) -> None:
         with self._awaited_lock:
             version = self.engine.finished_version
-            layers = tuple(resident.info for resident in self.engine.layers.values())
-            self._ingress.serve(replace(self._spec.description, layers=layers))
             while self._awaited and self._awaited[0][0] <= version:
                 _, report = self._awaited.pop(0)
                 report()
 
-    def _report(self, connection: ThreadedConnection, id: int, count: bool) -> None:
+    def _report(self, connection: ThreadedConnection, id: int, count: bool, passes: pb.Passes) -> None:
         engine, admission, vitals = self.engine, self._ingress.admission, self._vitals()
         with engine.lock:
             step, step_seconds = engine.oldest()
@@ -172,12 +183,17 @@ class HostServer:
             step=step,
             step_seconds=step_seconds,
             slow=[event.SerializeToString() for event in self._meters.take_slow()],
+            passes=passes.SerializeToString(),
         )
         connection.send(direct.REPORT, id, [report.SerializeToString()])
 
     def _end(self, error: BaseException | None = None) -> None:
         with suppress(InvalidStateError):  # Only the first cause counts.
             self._ended.set_exception(error) if error else self._ended.set_result(None)
+
+
+def _residents(description: Description, placements: Mapping[int, np.ndarray]) -> dict[int, Resident]:
+    return {info.layer: Resident(info, placements[info.layer], description.version) for info in description.layers}
 
 
 def _make_sequencer(spec: HostSpec, devices: Devices) -> Sequencer:

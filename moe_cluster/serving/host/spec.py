@@ -26,6 +26,7 @@ class IngressOptions:
     port: int = 0
     batching: bool = True
     convoys: bool = True
+    tls_between_machines: bool = False  # for relayed rows, even if clients reach the front-end on loopback
 
 
 @dataclass(frozen=True, eq=False)
