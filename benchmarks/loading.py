@@ -45,7 +45,7 @@ def be_host(name: str) -> dict[str, float]:
         return 1024 * int(re.findall(field + r":\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
     started = time.perf_counter()
-    (opened := open_model(name)).layer_infos()
+    (opened := open_model(name)).describe(())
     opening = time.perf_counter() - started
     runtime = Runtime(model := pickle.loads(pickle.dumps(opened)), RuntimeOptions())
     before, started = memory("VmRSS"), time.perf_counter()

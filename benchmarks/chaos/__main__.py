@@ -53,12 +53,15 @@ def run(cluster: Cluster, model: Path, options: argparse.Namespace) -> list[str]
     server = cluster.serve(
         reference.folders[0], [*_FLAGS, "--replicas", str(options.replicas), "--step-timeout", options.step_timeout]
     )
-    logging.getLogger("moe_cluster.client.pins").setLevel(logging.ERROR)  # The weights are meant to change.
+    logging.getLogger("moe_cluster.client.versions").setLevel(logging.ERROR)  # The weights are meant to change.
     for slice, worker in itertools.product(range(options.replicas), range(HOSTS)):
         cluster.add_worker(slice, worker)  # after the front-end, as on GKE
-    client = Client(address := f"{cluster.head.ip}:{PORT}", token=cluster.admin_token, timeout=120)
-    callers = [Client(address, token=cluster.token, transport=transport) for transport in ("direct", "grpc")]
-    targets = [Target(cluster, client, number, rng, reference.folders) for number in range(options.replicas)]
+    wait_until(Path(cluster.tls.ca or "").exists, "the service's certificate")
+    client = Client(address := f"{cluster.head.ip}:{PORT}", token=cluster.admin_token, tls=cluster.tls, timeout=120)
+    callers = [
+        Client(address, token=cluster.token, tls=cluster.tls, transport=transport) for transport in ("direct", "grpc")
+    ]
+    targets = [Target(cluster, client, number, rng, reference.versions) for number in range(options.replicas)]
     targets[0].while_starting("KILL")
     client.describe()
     # The service can open while the replica that was hit is still restarting.

@@ -11,7 +11,8 @@ import torch
 import transformers
 
 from moe_cluster import Client, Error, Receipt
-from moe_cluster.checkpoint import open_model
+from moe_cluster.checkpoint import Model, open_model
+from moe_cluster.spec import Choices
 
 _HIDDEN, _ROWS, _LAYERS = 64, 512, 2
 _TOLERANCE = 1e-4  # of a row's length, in float32
@@ -39,12 +40,21 @@ class Reference:
             (model := transformers.OlmoeForCausalLM(config).eval()).save_pretrained(own)
             with torch.no_grad():
                 self.y.append([layer.mlp(x)[0].numpy() for layer in model.model.layers])
-        digests = [[open_model(str(own)).digest(layer) for layer in range(_LAYERS)] for own in self.folders]
-        self.by_digest = dict(zip(itertools.chain(*digests), itertools.chain(*self.y), strict=True))
+        self.versions = [_as_served(own) for own in self.folders]
+        self.by_digest = {
+            version.digest(layer): (number, self.y[number][layer])
+            for number, version in enumerate(self.versions)
+            for layer in range(_LAYERS)
+        }
+
+
+def _as_served(folder: Path) -> Model:
+    model = open_model(str(folder))
+    return model.as_read({layer: model.read_hashes(layer) for layer in model.specs}, Choices())
 
 
 class Clients:
-    """Threads that share the clients: half block in `forward`, and half use `submit`. They run inside a `with`."""
+    """Threads that share the clients, and make passes: half by `forward`, and half by `submit`. Use it in a `with`."""
 
     def __init__(self, clients: list[Client], reference: Reference, timeouts: list[float]) -> None:
         self.counts: Counter[str] = Counter()
@@ -67,20 +77,30 @@ class Clients:
     def _run(self, seed: int, client: Client, streamed: bool, timeout: float) -> None:
         rng = np.random.default_rng(seed)
         while not self._stop.wait(rng.exponential(0.06)):
-            layer, rows = int(rng.integers(_LAYERS)), rng.integers(_ROWS, size=rng.choice([1, 3, 16, 40]))
-            x, receipts, started = self._reference.x[rows], list[Receipt](), time.monotonic()
-            try:
-                y = (
-                    client.submit(layer, x, timeout=timeout, on_reply=receipts.append).result()
-                    if streamed
-                    else client.forward(layer, x, timeout=timeout, on_reply=receipts.append)
-                )
-                expected = self._reference.by_digest[receipts[0].weights_digest][rows]
-                errors = np.linalg.norm(y - expected, axis=1) / np.linalg.norm(expected, axis=1)
-                outcome = "right" if (errors < _TOLERANCE).all() else "wrong"
-            except Exception as error:
-                outcome = error.code if isinstance(error, Error) else repr(error)
-            seconds = time.monotonic() - started
-            with self._lock:
-                self.counts.update([outcome, *["late"] * (seconds > timeout + _LATE_SECONDS)])
-                self.longest = max(self.longest, seconds)
+            rows, versions = rng.integers(_ROWS, size=rng.choice([1, 3, 16, 40])), set[int]()
+            for layer in range(_LAYERS):
+                started = time.monotonic()
+                try:
+                    version, outcome = self._call(client, streamed, layer, rows, timeout)
+                    versions.add(version)
+                except Exception as error:
+                    outcome = error.code if isinstance(error, Error) else repr(error)
+                seconds = time.monotonic() - started
+                with self._lock:
+                    self.counts.update([outcome, *["late"] * (seconds > timeout + _LATE_SECONDS)])
+                    self.counts.update(["of a mixed pass"] * (len(versions) > 1))
+                    self.longest = max(self.longest, seconds)
+                if outcome != "right":
+                    break
+
+    def _call(self, client: Client, streamed: bool, layer: int, rows: np.ndarray, timeout: float) -> tuple[int, str]:
+        """Returns the version that answered, and the outcome."""
+        x, receipts = self._reference.x[rows], list[Receipt]()
+        y = (
+            client.submit(layer, x, timeout=timeout, on_reply=receipts.append).result()
+            if streamed
+            else client.forward(layer, x, timeout=timeout, on_reply=receipts.append)
+        )
+        version, expected = self._reference.by_digest[receipts[0].weights_digest]
+        errors = np.linalg.norm(y - expected[rows], axis=1) / np.linalg.norm(expected[rows], axis=1)
+        return version, "right" if (errors < _TOLERANCE).all() else "wrong"

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from typing import IO
 import psutil
 
 from benchmarks.network import Namespaces, Network, Node
+from moe_cluster import Tls
 from moe_cluster.actors.cluster import NO_REPORTS
 
 HOSTS = 2  # of a slice
@@ -47,7 +49,23 @@ class Cluster:
         front = ["--listen", self.head.ip, "--port", str(PORT), "--cache-dir", str(self._folder / "cache")]
         command = [sys.executable, "-m", "moe_cluster", "serve", str(model), *where, *front, *flags]
         env = self._env | {"MOE_CLUSTER_TOKEN": self.token, "MOE_CLUSTER_ADMIN_TOKEN": self.admin_token}
+        env["XDG_STATE_HOME"] = str(self._folder)
         return self.head.start(*command, env=env, stdout=self._log, stderr=self._log)
+
+    @property
+    def tls(self) -> Tls:
+        """For clients, once the service has made its certificate."""
+        return Tls(self._folder / "moe-cluster" / "tls" / "ca.pem")
+
+    def outer_pid(self, address: str, pid: int) -> int:
+        """Of a host, which knows only its number in its node's own namespace."""
+        space = os.readlink(f"/proc/{self.workers[address][0].pid}/ns/pid")
+        for process in self.host_processes():
+            with suppress(OSError):
+                (numbers,) = re.findall(r"NSpid:(.*)", Path(f"/proc/{process.pid}/status").read_text())
+                if os.readlink(f"/proc/{process.pid}/ns/pid") == space and int(numbers.split()[-1]) == pid:
+                    return process.pid
+        raise LookupError(f"{address} has no host {pid}")
 
     def host_processes(self) -> Iterator[psutil.Process]:
         """Every host actor on the nodes that are up, whatever its generation."""

@@ -1,18 +1,19 @@
 """The faults. Each returns the time from which its replica could have recovered."""
 
+import os
 import random
+import signal
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from benchmarks.chaos.cluster import HOSTS, Cluster
 from moe_cluster import Client
-from moe_cluster.checkpoint import open_model
+from moe_cluster.checkpoint import Model
 
 _PATIENCE_SECONDS = 240
+_COMMIT_SECONDS = 0.03  # about as long as one takes
 _NOBODY = "02:00:00:00:00:01"  # a hardware address that no node has
 
 
@@ -33,7 +34,7 @@ class Target:
     client: Client
     number: int
     rng: random.Random
-    models: list[Path]  # The first is the one that is served.
+    versions: list[Model]  # The first is the one that is served.
 
     def status(self) -> dict[str, Any]:
         return dict(self.client.status()["replicas"][self.number])
@@ -56,21 +57,20 @@ class Target:
         self.signal("KILL", self.rng.randrange(HOSTS))
         return self.while_starting(name, generation + 1)
 
-    def while_updating(self, name: str) -> float:
-        """Updates follow each other until the fault has struck, so that it meets one."""
-        struck: list[float] = []
+    def while_updating(self, name: str, layers_read: int, seconds: float) -> float:
+        """Strikes up to `seconds` after that many layers have been staged. After the last comes the commit."""
+        host, struck = self.rng.choice(self.status()["hosts"]), list[float]()
+        pid = self.cluster.outer_pid(host["address"], host["pid"])
 
-        def update() -> None:
-            while not struck:
-                self.models.reverse()
-                self.client.update(self.models[0], timeout=_PATIENCE_SECONDS)
+        def strike(layer: Any) -> None:
+            if layer["done"] == layers_read:
+                time.sleep(self.rng.uniform(0, seconds))
+                os.kill(pid, signal.Signals[f"SIG{name}"])
+                struck.append(time.monotonic())
 
-        with ThreadPoolExecutor() as pool:
-            updates = pool.submit(update)
-            time.sleep(self.rng.uniform(0.2, 1))
-            struck.append(self.signal(name, self.rng.randrange(HOSTS)))
-            updates.result()
-        served, wanted = self.client.describe().layers, open_model(str(self.models[0])).layer_infos()
+        self.versions.reverse()
+        self.client.update(self.versions[0].name, timeout=_PATIENCE_SECONDS, on_progress=strike)
+        served, wanted = self.client.describe().model_digest, self.versions[0].model_digest
         if served != wanted:
             raise SystemExit(f"BROKEN: after an update the service has {served}, not {wanted}")
         return struck[0]
@@ -100,10 +100,12 @@ FAULTS: dict[str, Callable[[Target], float]] = {
     "link": Target.cut_link,
     "node-1": lambda target: target.lose_node(1),
     "kill-in-recovery": lambda target: target.while_recovering("KILL"),
-    "kill-in-update": lambda target: target.while_updating("KILL"),
+    "kill-in-stage": lambda target: target.while_updating("KILL", 1, 0),
+    "stop-in-commit": lambda target: target.while_updating("STOP", 2, _COMMIT_SECONDS),
     "kill-1": lambda target: target.signal("KILL", 1),
     "stop-0": lambda target: target.signal("STOP", 0),
     "node-0": lambda target: target.lose_node(0),
     "stop-in-recovery": lambda target: target.while_recovering("STOP"),
-    "stop-in-update": lambda target: target.while_updating("STOP"),
+    "stop-in-stage": lambda target: target.while_updating("STOP", 1, 0),
+    "kill-in-commit": lambda target: target.while_updating("KILL", 2, _COMMIT_SECONDS),
 }

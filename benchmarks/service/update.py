@@ -1,6 +1,6 @@
 """An update of granite under steady load. `python -m benchmarks.service.update`
 
-The new weights are granite's with every expert's output doubled, so each answer must be the old one or twice that.
+The new weights are granite's with every expert's output doubled, so each pass must be the old one or twice that.
 """
 
 import shutil
@@ -18,7 +18,7 @@ import moe_cluster
 from benchmarks.service.rig import rows, service
 from benchmarks.timing import GRANITE, print_table
 
-LAYERS, TOKENS = 24, 16
+LAYERS = 24
 
 
 def write_doubled(base: Path, folder: Path) -> None:
@@ -28,8 +28,8 @@ def write_doubled(base: Path, folder: Path) -> None:
     save_file(ours, folder / "model.safetensors")
 
 
-def main() -> None:
-    base, x = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])), rows(TOKENS, 1024)
+def measure(tokens: int) -> list[str]:
+    base, x = Path(snapshot_download(GRANITE, allow_patterns=["*.json", "*.safetensors"])), rows(tokens, 1024)
     with tempfile.TemporaryDirectory() as folder:
         write_doubled(base, Path(folder))
         loads = []
@@ -37,39 +37,34 @@ def main() -> None:
             started = time.perf_counter()
             moe_cluster.load(folder).close()
             loads.append(time.perf_counter() - started)
-        with service(GRANITE, max_batch_tokens=TOKENS) as address, moe_cluster.Client(address, retries=False) as client:
+        with service(GRANITE, max_batch_tokens=16) as address, moe_cluster.Client(address, retries=False) as client:
             old, seconds = [client.forward(layer, x) for layer in range(LAYERS)], list[float]()
 
-            def call() -> None:
-                layer, started = len(seconds) % LAYERS, time.perf_counter()
-                y = client.forward(layer, x)
+            def one_pass() -> None:
+                started = time.perf_counter()
+                new = [client.forward(layer, x) for layer in range(LAYERS)]
                 seconds.append(time.perf_counter() - started)
-                if not any(np.array_equal(y, old[layer] * factor) for factor in (1, 2)):
-                    raise SystemExit(f"an answer of layer {layer} is neither the old one nor the new one")
+                if not any(np.array_equal(new, np.stack(old) * factor) for factor in (1, 2)):
+                    raise SystemExit("a pass is neither the old model's nor the new one's")
 
-            for _ in range(10 * LAYERS):
-                call()
-            before, started = len(seconds), time.perf_counter()
+            for _ in range(10):
+                one_pass()
+            usual, started = statistics.median(seconds), time.perf_counter()
             with ThreadPoolExecutor() as pool:
                 update = pool.submit(client.update, folder)
                 while not update.done():
-                    call()
-            took, usual = time.perf_counter() - started, statistics.median(seconds[:before])
+                    one_pass()
+            took = time.perf_counter() - started
             if any(layer["skipped"] for layer in update.result()):
                 raise SystemExit("a changed layer was skipped")
-            started = time.perf_counter()
-            client.update(GRANITE)
-            idle = time.perf_counter() - started
-    table = [
-        ["Calls during the update, all right", f"{len(seconds) - before}"],
-        ["An ordinary call, ms", f"{1e3 * usual:.1f}"],
-        ["The longest before the update, in ordinary calls", f"{max(seconds[:before]) / usual:.1f}"],
-        ["The longest during it", f"{max(seconds[before:]) / usual:.1f}"],
-        ["Loading, s", f"{loads[1]:.1f}"],
-        ["The update under load, over loading", f"{took / loads[1]:.2f}"],
-        ["An update with no load, over loading", f"{idle / loads[1]:.2f}"],
-    ]
-    print_table(["", ""], table)
+            pause = client.status()["updates"][-1]["pause_seconds"]
+    figures = 1e3 * usual, pause / usual, max(seconds) / usual, took / loads[1]
+    return [str(tokens), *(f"{figure:.1f}" for figure in figures)]
+
+
+def main() -> None:
+    columns = ["Tokens", "A pass, ms", "The pause, in passes", "The longest pass", "The update over loading"]
+    print_table(columns, [measure(tokens) for tokens in (1, 16)])
 
 
 if __name__ == "__main__":
