@@ -144,11 +144,12 @@ class Passes:
             return best
         # Another caller's slow pass may have been given up. That is assumed once the client has gone on to new weights.
         answered = [call for call in reversed(list(self._recent)) if call.taken and call.versions]
+        latest = max(answered, key=lambda call: call.answered_at, default=None)
         others = [
             call
             for call in answered
             if call.layer < layer and not call.followed
-            if now - call.answered_at < _QUICK_SECONDS or call.versions == answered[0].versions
+            if now - call.answered_at < _QUICK_SECONDS or (latest and call.versions == latest.versions)
         ]
         return max([best, *others] if best else others, key=lambda call: (call.layer, not call.followed), default=None)
 

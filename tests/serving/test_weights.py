@@ -16,6 +16,7 @@ from moe_cluster import WeightsChangedError
 from moe_cluster.serving.frontend.server import Ports
 from moe_cluster.wire.messages import read_message
 from moe_cluster.wire.moe_pb2_grpc import MoeClusterStub
+from moe_cluster.wire.passes import Passes
 from tests.service import wait_until
 from tests.serving.conftest import LIMITS, ONCE, hold, request, rows
 from tests.serving.hosts import Weights
@@ -168,6 +169,20 @@ def test_calls_for_random_layers_never_fail_for_an_update(make_front):
     front, rng = make_front(layers=LAYERS), np.random.default_rng(0)
     with running(*[lambda: {shift_of(front.client, int(rng.choice(LAYERS)))}] * 3) as results:
         flip(front.connect(), [front], results)
+
+
+def test_a_call_that_waited_out_a_commit_shows_that_older_passes_were_given_up():
+    passes, waiting, other = Passes([1, 2, 3]), threading.Thread(), threading.Thread()
+
+    def answer(call, version):
+        call.require_one_version("", version, {})
+        passes.leave(call, answered=True)
+
+    held, given_up = passes.enter(1, waiting), passes.enter(2, other)
+    answer(given_up, version=7)
+    given_up.answered_at -= 2
+    answer(held, version=8)
+    assert passes.enter(3, waiting).earlier is held
 
 
 def test_a_commit_waits_for_a_pass_under_way_and_new_passes_wait_for_it(front):
