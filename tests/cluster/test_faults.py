@@ -27,7 +27,7 @@ def test_two_replicas_lose_no_request_to_a_short_run_of_chaos(tmp_path):
         "--faults",
         "2",
         "--kinds",
-        "kill-in-update",
+        "kill-in-commit",
         "node-1",
         "--step-timeout",
         "6",
