@@ -20,6 +20,7 @@ from moe_cluster.errors import (
     UnavailableError,
     WeightsChangedError,
     needs_extra,
+    own_errors,
 )
 from moe_cluster.transport.credentials import Tls
 
@@ -56,6 +57,7 @@ __all__ = [
     "WeightsChangedError",
     "integrations",
     "load",
+    "own_errors",
     "serve",
 ]
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import ml_dtypes
 import numpy as np
 
-from moe_cluster.arrays import FLOATS, FP8, SCALE_BYTES, to_numpy
+from moe_cluster.arrays import FLOATS, FP8, SCALE_BYTES, fetched, to_numpy
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.spec import SOURCES, LayerSpec, Routing, Source
 
@@ -165,7 +165,8 @@ class Inputs(NamedTuple):
     @classmethod
     def of(cls, x: Any, *routing: Any) -> "Inputs":
         """From arrays of any kind."""
-        rest = (None if a is None else to_numpy(name, a) for name, a in zip(cls._fields[1:], routing, strict=True))
+        x, *given = fetched(x, *routing)
+        rest = (None if a is None else to_numpy(name, a) for name, a in zip(cls._fields[1:], given, strict=True))
         return cls(to_numpy("x", x), *rest)
 
     @property
@@ -207,8 +208,11 @@ class Call(NamedTuple):
     @classmethod
     def of(cls, layer: int, inputs: Inputs) -> "Call":
         """From what `inputs` gave, with no checks."""
-        arrays = tuple([array for array in inputs if array is not None])
-        return cls(layer, SOURCES[len(arrays) - 1], arrays)
+        return cls.of_arrays(layer, [array for array in inputs if array is not None])
+
+    @classmethod
+    def of_arrays(cls, layer: int, arrays: Sequence[np.ndarray]) -> "Call":
+        return cls(layer, SOURCES[len(arrays) - 1], tuple(arrays))
 
     def inputs(self) -> Inputs:
         return Inputs(self.arrays[0], None, *self.arrays[1:]) if self.source == "topk" else Inputs(*self.arrays)

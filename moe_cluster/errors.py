@@ -1,5 +1,6 @@
 """Everything that moe-cluster raises. `code` is the gRPC status that an error travels as."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -93,8 +94,25 @@ class GradientError(Error, NotImplementedError):
     code = "UNIMPLEMENTED"
 
     def __init__(self, message: str = "") -> None:
-        remedy = "train with the model's own experts, or cut the gradient off with detach() or jax.lax.stop_gradient"
+        remedy = "train with the model's own experts, or apply detach() or jax.lax.stop_gradient to their inputs"
         super().__init__(message or f"moe-cluster is for inference, and computes no gradient through experts; {remedy}")
+
+
+KINDS: tuple[type[Error], ...] = (Error, *Error.__subclasses__())
+
+
+@contextmanager
+def own_errors() -> Iterator[None]:
+    """JAX turns what a compiled program's call raises into a `JaxRuntimeError`. This turns it back."""
+    try:
+        yield
+    except (RuntimeError, ValueError) as error:  # A program that has run before may give a ValueError.
+        kinds = {kind.__name__: kind for kind in KINDS}
+        found = re.findall(rf"^(?:moe_cluster\.errors\.)?({'|'.join(kinds)}): (.*)", str(error), re.MULTILINE)
+        if isinstance(error, Error) or not found:
+            raise
+        name, message = found[-1]
+        raise kinds[name](message) from error
 
 
 def one_line(error: object) -> str:

@@ -46,6 +46,13 @@ def brief_repr(self: Any) -> str:
     return f"{type(self).__name__}({', '.join(f'{f.name}={getattr(self, f.name)!r}' for f in shown)})"
 
 
+def zero_padded(array: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """With zeros after the end of each dimension. Like all that packs weights, it takes JAX arrays too."""
+    if array.shape == shape:
+        return array
+    return array.__array_namespace__().pad(array, [(0, new - old) for new, old in zip(shape, array.shape, strict=True)])
+
+
 def pack_nibbles(codes: np.ndarray) -> np.ndarray:
     """The low four bits of each of `codes[out, in]`, two to a byte, low nibble first."""
     codes = np.pad(codes.astype(np.uint8) & 15, ((0, 0), (0, codes.shape[1] % 2)))
@@ -53,7 +60,7 @@ def pack_nibbles(codes: np.ndarray) -> np.ndarray:
 
 
 def unpack_nibbles(pairs: np.ndarray) -> np.ndarray:
-    return np.stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
+    return pairs.__array_namespace__().stack([pairs & 15, pairs >> 4], axis=-1).reshape(len(pairs), -1)
 
 
 @dataclass(frozen=True)
@@ -168,7 +175,7 @@ class Matrix:
     @property
     def arrays(self) -> dict[str, np.ndarray]:
         """Those that this format has, by name."""
-        return {name: array for name, array in vars(self).items() if isinstance(array, np.ndarray)}
+        return {name: array for name, array in vars(self).items() if name != "format" and array is not None}
 
     def rows(self, outputs: slice | np.ndarray) -> Matrix:
         cut = {name: array if name == "order" else array[outputs] for name, array in self.arrays.items()}
@@ -189,10 +196,11 @@ class Matrix:
         """The same matrix with zeros after its last row. New columns may hold anything: their inputs are zero."""
         if (outputs, inputs) == self.shape:
             return self
-        whole = Matrix.zeros(self.format, outputs, inputs)
-        for name, source in self.arrays.items():
-            whole.arrays[name][tuple(map(slice, source.shape))] = source
-        return whole
+        wanted = self.format.arrays(outputs, inputs)
+        arrays = {name: zero_padded(array, wanted[name][0]) for name, array in self.arrays.items()}
+        if self.order is not None:
+            arrays["order"] = np.r_[self.order, len(self.order) : len(arrays["order"])].astype(np.int32)
+        return Matrix(self.format, **arrays)
 
     def decode(self) -> np.ndarray:
         """The values as float32 `[out, in]`."""

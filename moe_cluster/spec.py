@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, get_args
 
@@ -22,6 +23,17 @@ Activations = Literal["int8", "fp8"]  # what rows can be rounded to before each 
 LoadFormat = Literal["safetensors", "dummy"]
 
 SOURCES: tuple[Source, ...] = get_args(Source)
+_MOST_LAYERS = 10_000
+
+
+def layer_list(text: str) -> tuple[int, ...]:
+    layers: list[int] = []
+    for item in text.split(","):
+        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", item)
+        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MOST_LAYERS:
+            raise ConfigError(f"expected layers and ranges such as 0-3,7, got {item.strip()!r}")
+        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
+    return tuple(layers)
 
 
 def require_one_of(name: str, value: object, choices: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Generic, Protocol, TypeVar
 import numpy as np
 
 from moe_cluster.errors import ConfigError
-from moe_cluster.formats import STORAGE, Matrix
+from moe_cluster.formats import STORAGE, Matrix, zero_padded
 from moe_cluster.spec import LayerSpec
 
 Leaf = TypeVar("Leaf")  # a NumPy array, a JAX array, or the shape of one
@@ -34,7 +34,7 @@ class Expert:
         """The same function on larger shapes: every activation maps (0, 0) to 0."""
 
         def pad(bias: np.ndarray | None, size: int) -> np.ndarray | None:
-            return None if bias is None else np.pad(bias, (0, size - len(bias)))
+            return None if bias is None else zero_padded(bias, (size,))
 
         return Expert(
             self.gate and self.gate.padded(width, hidden),

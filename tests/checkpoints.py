@@ -116,6 +116,16 @@ def edit_tensors(folder, edit):
     save_file(copies, folder / "model.safetensors", {"format": "pt"})
 
 
+def add_prediction_layer(folder):
+    """To a tiny model of three layers. Its weights are twice the last layer's."""
+    tensors = load_file(folder / "model.safetensors")
+    own = {name.replace("layers.2.", "layers.3."): 2 * one for name, one in tensors.items() if "layers.2." in name}
+    own |= {f"model.layers.3.{name}.weight": torch.ones(64) for name in ("enorm", "hnorm", "shared_head.norm")}
+    own |= {f"model.layers.3.{name}.weight": torch.ones(96, 64) for name in ("embed_tokens", "shared_head.head")}
+    save_file(tensors | own | {"model.layers.3.eh_proj.weight": torch.ones(64, 128)}, folder / "model.safetensors")
+    edit_config(folder, num_nextn_predict_layers=1)
+
+
 def quantise_fp8_blocks(folder, block, wanted):
     """As DeepSeek ships it, for the matrices whose name `wanted` accepts."""
 

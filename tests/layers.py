@@ -10,7 +10,7 @@ import pytest
 from moe_cluster.checkpoint.quantize import encode
 from moe_cluster.formats import MXFP4, NVFP4, WeightFormat
 from moe_cluster.kernels.tpu.tiles import TileLimits
-from moe_cluster.layer import Choices, Expert, HostLayer, RouterWeights, make_mesh, make_plan
+from moe_cluster.layer import Choices, Expert, HostLayer, RouterWeights, StackedExperts, make_mesh, make_plan
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape, Routing
 
 DTYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16}
@@ -85,6 +85,33 @@ def random_layer(spec, seed=0):
 
 def random_tokens(count, spec, seed=1):
     return np.random.default_rng(seed).normal(size=(count, spec.hidden)).astype(DTYPES[spec.dtype])
+
+
+def stacked_experts(host, spec, convert, interleaved=False):
+    """A layer's experts in vLLM's layout, with each array passed through `convert`."""
+
+    def fused(get):
+        pairs = [np.stack(get(expert), axis=int(interleaved)) for expert in host.experts]
+        return np.stack([pair.reshape(-1, *pair.shape[2:]) for pair in pairs])
+
+    def scale_layout(scales):
+        return scales.transpose(0, 2, 1)[:, :, None]
+
+    arrays = {
+        "w13": fused(lambda e: (e.gate.values, e.up.values)),
+        "w2": np.stack([e.down.values for e in host.experts]),
+    }
+    if spec.experts.bias:
+        arrays["w13_bias"] = fused(lambda e: (e.gate_bias, e.up_bias))
+        arrays["w2_bias"] = np.stack([e.down_bias for e in host.experts])
+    if spec.experts.formats.gate.quantised:
+        arrays["w13_scale"] = scale_layout(fused(lambda e: (e.gate.scales, e.up.scales)))
+        arrays["w2_scale"] = scale_layout(np.stack([e.down.scales for e in host.experts]))
+    if spec.routing.selection_bias:
+        arrays["selection_bias"] = host.router_weights.selection_bias
+    tensors = {name: convert(array) for name, array in arrays.items()}
+    experts = spec.experts
+    return StackedExperts(**tensors, interleaved=interleaved, activation=experts.activation, gates_on=experts.gates_on)
 
 
 def plan_on(mesh, spec, path=Choices()):

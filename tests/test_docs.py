@@ -66,7 +66,7 @@ def test_the_tables_of_models_list_what_the_code_has(heading, names):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/transformers.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/jax.md", "docs/transformers.md"])
 def test_snippets_run(page, folder, service):
     code = "\n".join(snippets(page)).replace(GRANITE, str(folder)).replace("localhost:50051", service.address)
     assert "moe_cluster" in code

@@ -45,5 +45,5 @@ def test_in_torch(mesh, tmp_path):
             y.sum().backward()
         with torch.autograd.forward_ad.dual_level(), pytest.raises(GradientError):
             experts.forward(0, topk_ids=ids, **plain | {name: torch.autograd.forward_ad.make_dual(tensor, tensor)})
-    with pytest.raises(moe_cluster.InvalidArgumentError, match="has no gradient"):
+    with pytest.raises(GradientError):
         jax.grad(lambda x: experts.forward(0, x).sum())(plain["x"].numpy())

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from moe_cluster.kernels.cpu import openmp
+from tests.service import wait_until
 
 pytestmark = pytest.mark.skipif(not openmp.entry(), reason="this torch has no GNU OpenMP")
 
@@ -29,3 +30,12 @@ def test_torch_works_while_its_threads_sleep_and_has_them_back_after_an_error():
         assert x.sum() == len(x)
     assert not openmp._runtime().omp_in_parallel()
     assert psutil.Process(os.getpid()).num_threads() <= threads
+
+
+def test_a_dismissed_team_ends_and_comes_back_when_needed():
+    x, process = torch.ones(1 << 20), psutil.Process(os.getpid())
+    assert x.sum() == len(x)
+    threads = process.num_threads()
+    openmp.dismiss()
+    wait_until(lambda: process.num_threads() < threads, 10)
+    assert x.sum() == len(x)

@@ -1,4 +1,5 @@
 # Tests against real vLLM, in an environment of its own: it needs an older transformers than ours.
+# tpu-inference is there too, and its JAX needs a newer Python.
 VLLM_VENV := .venv-vllm
 # The install compiles no bytecode, so the first import must be allowed to.
 VLLM_PYTHON := PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/python
@@ -6,7 +7,7 @@ VLLM_PYTHON := PYTHONDONTWRITEBYTECODE= $(VLLM_VENV)/bin/python
 .PHONY: test-vllm test-vllm-generate
 
 $(VLLM_VENV)/.ready: tools/vllm_env.py pyproject.toml
-	$(PYTHON) -m venv $(VLLM_VENV)
+	$(NEWEST_PYTHON) -m venv --clear $(VLLM_VENV)
 	$(VLLM_PYTHON) tools/vllm_env.py
 	touch $@
 

@@ -27,6 +27,11 @@ OPS = {
     "utils": ["init_cpu_memory_env", "compute_slot_mapping_kernel_impl"],
     "cpu_attn": ["get_scheduler_metadata", "cpu_attn_reshape_and_cache", "cpu_attention_with_kv_cache"],
     "cpu_fused_moe": ["prepack_moe_weight", "cpu_fused_moe"],
+    "spec_decode_utils": [
+        *("eagle_prepare_inputs_padded_kernel_impl", "eagle_prepare_next_token_padded_kernel_impl"),
+        *("eagle_step_slot_mapping_metadata_kernel_impl", "copy_and_expand_eagle_inputs_kernel_impl"),
+        *("rejection_greedy_sample_kernel_impl", "expand_kernel_impl"),
+    ],
     "sampling_kernels": ["greedy_argmax", "fused_gumbel_argmax"],
 }
 FLAGS = ["-std=c++20", "-O2", "-fPIC", "-fopenmp", "-mavx2", "-mf16c", "-w"]
@@ -98,6 +103,7 @@ def main() -> None:
         sys.exit("vLLM is not installed here; run `make test-vllm-generate`")
     sources, package = fetch_sources(), Path(vllm.origin).parent
     keep_needed_parts(sources / "cpu")
+    (BUILD / "torch_bindings.o").unlink(missing_ok=True)  # It depends on `OPS`.
     link([compile_once(sources, name) for name in [*OPS, "torch_bindings"]], package)
     mend_slot_mapping(package)
 

@@ -31,12 +31,18 @@ _WEIGHT_FILES = re.compile(r"\.(safetensors|bin|pt|pth|gguf|h5|msgpack|onnx)(\.i
 _DTYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 
 
-def write_without_experts(model: Model, folder: Path, small_files: Iterable[str] | None = None) -> None:
-    """`small_files` are copied too, where they exist. The default is every file that holds no weights."""
+def write_without_experts(
+    model: Model, folder: Path, small_files: Iterable[str] | None = None, keep_layers: Collection[int] = ()
+) -> None:
+    """`small_files` are copied too, where they exist. The default is every file that holds no weights.
+
+    The experts of `keep_layers` stay. These may be prediction layers, which follow the model's last.
+    """
     finder = _finder(model)
-    routed = {
-        name for layer in finder.blocks for name in finder.routed_names(layer, model.specs.get(layer, model.first_spec))
-    }
+    if unknown := sorted(set(keep_layers) - set(finder.blocks)):
+        raise ConfigError(f"layers {unknown} cannot be kept: those with experts are {sorted(finder.blocks)}")
+    left_out = [layer for layer in finder.blocks if layer not in keep_layers]
+    routed = {name for n in left_out for name in finder.routed_names(n, model.specs.get(n, model.first_spec))}
     digests = {info.layer: info.checkpoint_digest for info in model.layer_infos()}
     write_index(folder, _copy_tensors(finder.tensors, folder, routed))
     _copy_small_files(finder.tensors.store, folder, small_files)

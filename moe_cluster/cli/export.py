@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from moe_cluster.cli.flags import add_settings
+from moe_cluster.cli.flags import add_settings, layer_list
 from moe_cluster.errors import ConfigError, needs_extra
 from moe_cluster.service.config import FLAGS
 
@@ -12,12 +12,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", help=FLAGS["model"].help)
     parser.add_argument("folder", metavar="FOLDER", help="a new or empty one")
     parser.add_argument("--without-experts", action="store_true", help="all that transformers or vLLM keeps")
+    parser.add_argument(
+        "--keep-layers", type=layer_list, default=(), metavar="LIST", help="whose experts the engine keeps"
+    )
     add_settings(parser, ("quantize", "revision"))
 
 
 def run(options: argparse.Namespace) -> None:
     if options.without_experts == bool(options.quantize):
         raise ConfigError("give either --without-experts or --quantize FORMAT")
+    if options.keep_layers and options.quantize:
+        raise ConfigError("--keep-layers goes with --without-experts")
     if "://" in options.folder:
         raise ConfigError(f"{options.folder} is not a folder on this machine; export to one, and then upload it")
     with needs_extra("local"):
@@ -26,5 +31,8 @@ def run(options: argparse.Namespace) -> None:
 
     with new_folder(folder := Path(options.folder).expanduser()) as draft:
         model = open_model(options.model, ModelOptions(quantize=options.quantize, revision=options.revision))
-        (export.write_quantised if options.quantize else export.write_without_experts)(model, draft)
+        if options.quantize:
+            export.write_quantised(model, draft)
+        else:
+            export.write_without_experts(model, draft, keep_layers=options.keep_layers)
     print(f"wrote {sum(file.stat().st_size for file in folder.iterdir()) / 2**20:,.1f} MiB to {folder}")

@@ -4,6 +4,7 @@ import argparse
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
+from moe_cluster import spec
 from moe_cluster.errors import ConfigError
 from moe_cluster.service import values
 from moe_cluster.service.config import DEFAULTS, FLAGS
@@ -27,7 +28,7 @@ def whole_number(least: int, most: float = float("inf")) -> Callable[[str], int]
     return parsed_by(values.whole_number(least, most))
 
 
-seconds, layer_list = parsed_by(values.seconds), parsed_by(values.layer_list)
+seconds, layer_list = parsed_by(values.seconds), parsed_by(spec.layer_list)
 
 
 def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], defaults: bool = True) -> None:

@@ -3,6 +3,7 @@
 import logging
 import random
 import time
+from collections.abc import Callable
 
 from moe_cluster.errors import DeadlineExceededError, Error
 
@@ -13,8 +14,27 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _WARN_AT = 6  # pauses in a row, which is two or three seconds
 
 
+class Meanwhile:
+    """The caller's own work, for when its rows are away. It runs once, and its failure is not taken for the call's."""
+
+    def __init__(self, work: Callable[[], object]) -> None:
+        self._work = [work]
+        self._error: Exception | None = None
+
+    def run(self) -> None:
+        try:
+            if self._work:
+                self._work.pop()()
+        except Exception as error:
+            self._error = error
+
+    def raise_if_failed(self) -> None:
+        if self._error:
+            raise self._error
+
+
 class Attempts:
-    __slots__ = ("_addresses", "_timeout", "deadline", "failures", "losses", "retries", "turn")
+    __slots__ = ("_addresses", "_timeout", "deadline", "failures", "losses", "meanwhile", "retries", "turn")
 
     def __init__(self, timeout: float | None, addresses: int, retries: bool) -> None:
         self._timeout = _FOR_EVER if timeout is None else min(timeout, _FOR_EVER)
@@ -23,6 +43,7 @@ class Attempts:
         self.failures = 0  # in a row
         self.losses = 0  # of the hosts that its rows were sent straight to
         self.turn: int | None = None  # It picks the address and the replica, and is taken once.
+        self.meanwhile: Meanwhile | None = None
 
     def left(self) -> float:
         if not (seconds := self.deadline - time.monotonic()) > 0:

@@ -63,6 +63,8 @@ class Background:
         outcomes: queue.SimpleQueue[T | Exception] = queue.SimpleQueue()
         cancel = self.start(work, outcomes.put)
         try:
+            if attempts.meanwhile:
+                attempts.meanwhile.run()
             outcome = outcomes.get(timeout=max(0, attempts.deadline - time.monotonic()) + _GRACE_SECONDS)
         except BaseException as error:
             cancel()

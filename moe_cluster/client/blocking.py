@@ -5,10 +5,12 @@ import threading
 import weakref
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
-from moe_cluster.calls import Description, Inputs
-from moe_cluster.client.attempts import Attempts
+from moe_cluster.arrays import is_torchax, is_traced, through_torchax
+from moe_cluster.calls import Call, Description, Inputs
+from moe_cluster.client.attempts import Attempts, Meanwhile
 from moe_cluster.client.background import Submission, background
 from moe_cluster.client.core import Core, OnProgress, OnReply
 from moe_cluster.client.settings import CLOSED, DEFAULT_TIMEOUT, Dialing, Transport
@@ -101,14 +103,25 @@ class Client:
         topk_weights: Any = None,
         timeout: float | None = None,
         on_reply: OnReply = None,
+        meanwhile: Callable[[], object] | None = None,
     ) -> Any:
         """One MoE layer on `x[..., hidden]`. The answer has `x`'s kind (NumPy, torch or JAX), shape and dtype.
 
         With `x` alone it is the whole block. With `router_logits`, or with `topk_ids` and `topk_weights`, it is the
         routed experts alone: by the model's rule, or with the weights as given (an id of -1 is skipped).
-        `on_reply` is given the answer's `Receipt`.
+        `on_reply` is given the answer's `Receipt`. `meanwhile` is called once, on this thread, while the rows are away.
+        Inside `jax.jit` the call becomes a callback to the host, and `layer` may be traced too.
         """
+        if is_torchax(x):
+            routing = {"router_logits": router_logits, "topk_ids": topk_ids, "topk_weights": topk_weights}
+            forward = partial(self.forward, timeout=timeout, on_reply=on_reply, meanwhile=meanwhile)
+            return through_torchax(forward, layer, x, **routing)
+        if is_traced(layer, x, router_logits, topk_ids, topk_weights):
+            if meanwhile:
+                meanwhile()
+            return self._trace(layer, x, (router_logits, topk_ids, topk_weights), timeout, on_reply)
         core, attempts = self._begin(timeout)
+        attempts.meanwhile = None if meanwhile is None else Meanwhile(meanwhile)
         call = core.enter(
             threading.current_thread(), layer, x, (router_logits, topk_ids, topk_weights), self.fp8, on_reply
         )
@@ -118,6 +131,8 @@ class Client:
             reply = reply or background().run(lambda: core.forward(call, attempts), attempts)
         finally:
             core.leave(call, reply)
+        if attempts.meanwhile:
+            attempts.meanwhile.raise_if_failed()
         return call.answer(reply)
 
     def submit(
@@ -159,6 +174,15 @@ class Client:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _trace(self, layer: Any, x: Any, routing: tuple[Any, ...], timeout: float | None, on_reply: OnReply) -> Any:
+        from moe_cluster.client.callback import call_back
+        from moe_cluster.traced import TracedCall
+
+        def send(call: Call) -> Any:
+            return self.forward(call.layer, **call.inputs()._asdict(), timeout=timeout, on_reply=on_reply)
+
+        return call_back(send, TracedCall.of(self._run(Core.describe, timeout), layer, x, *routing))
 
     def _begin(self, timeout: float | None) -> tuple[Core, Attempts]:
         if self._first_core.closed:

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from moe_cluster.calls import Inputs
+from moe_cluster.client.attempts import Attempts
 from moe_cluster.client.cutting import Rotation
 from moe_cluster.client.link import DirectLink, Lost, Outcome
 from moe_cluster.transport.asynchronous import dial
@@ -40,17 +41,19 @@ class Peer:
     def busy(self) -> bool:
         return self.link.busy or bool(self._in_use)
 
-    def exchange(self, envelope: direct.Envelope, inputs: Inputs, deadline: float) -> Outcome | None:
+    def exchange(self, envelope: direct.Envelope, inputs: Inputs, attempts: Attempts) -> Outcome | None:
         """Sends a request and reads its answer on the calling thread. Returns None if nothing could be sent."""
-        connection = self._take_connection(deadline)
+        connection = self._take_connection(attempts.deadline)
         if connection is None:
             return None
         outcomes: list[Outcome] = []
         try:
             self._in_use.add(connection)
             if not self.link.connection.closed:  # If it closes later, `close` finds this connection in use.
-                connection.deadline = deadline
+                connection.deadline = attempts.deadline
                 connection.receiver.request(envelope, inputs, outcomes.append)  # type: ignore[attr-defined]
+                if attempts.meanwhile:
+                    attempts.meanwhile.run()
                 while not outcomes:
                     connection.read()
         except OSError:

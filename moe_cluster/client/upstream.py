@@ -93,7 +93,7 @@ class Upstream:
         if gangs and parts_for(inputs, gangs) > 1:
             return None
         peer = gangs[0].next() if gangs else self.front()
-        outcome = peer.exchange(envelope, inputs, attempts.deadline) if peer else self._by_grpc(envelope, inputs)
+        outcome = peer.exchange(envelope, inputs, attempts) if peer else self._by_grpc(envelope, inputs, attempts)
         if isinstance(outcome, Lost):
             attempts.left()
             if not gangs:
@@ -123,13 +123,15 @@ class Upstream:
         for peers in filter(None, (self.peers, *self._retired)):
             peers.close()
 
-    def _by_grpc(self, envelope: Envelope, inputs: Inputs) -> Outcome | None:
+    def _by_grpc(self, envelope: Envelope, inputs: Inputs, attempts: Attempts) -> Outcome | None:
         stream = self.channel.stream
         if stream is None or stream.retired:
             return None
         answers: queue.SimpleQueue[Outcome] = queue.SimpleQueue()
         id = stream.request(envelope, inputs, answers.put)
         try:
+            if attempts.meanwhile:
+                attempts.meanwhile.run()
             return answers.get(timeout=envelope.timeout)
         except queue.Empty:
             return Lost()

@@ -4,8 +4,8 @@ The engine keeps its router, the routed scale, its shared expert and any latent 
 experts with their weights, and the service applies exactly those to the routed experts and adds nothing.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 from moe_cluster.calls import Description, Experts
@@ -32,9 +32,25 @@ def connect(experts: Experts | str | Sequence[str], token: str | None = None, tl
     return Client(experts, timeout=_PATIENCE_SECONDS, token=token, tls=tls, pin=True)
 
 
-def routed_experts(experts: Experts, layer: int, x: Any, ids: Any, weights: Any) -> Any:
-    with asleep() if isinstance(experts, Client) and experts.address.startswith(LOOPBACK) else nullcontext():
+def routed_experts(
+    experts: Experts, layer: int, x: Any, ids: Any, weights: Any, meanwhile: Callable[[], object] | None = None
+) -> Any:
+    """`meanwhile` is the engine's own work for the time of the call: its shared expert."""
+    if not isinstance(experts, Client):
+        if meanwhile:
+            meanwhile()
         return experts.forward(layer, x, topk_ids=ids, topk_weights=weights)
+    rest = asleep if experts.address.startswith(LOOPBACK) else nullcontext
+    if not meanwhile:
+        with rest():  # before sending, since the host may take this core the moment that the rows arrive
+            return experts.forward(layer, x, topk_ids=ids, topk_weights=weights)
+    with ExitStack() as until_answered:
+
+        def wait() -> None:
+            meanwhile()
+            until_answered.enter_context(rest())
+
+        return experts.forward(layer, x, topk_ids=ids, topk_weights=weights, meanwhile=wait)
 
 
 def require_same_layer(served: Description, layer: int, engine: Mapping[str, object]) -> None:

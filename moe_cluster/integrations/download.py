@@ -1,6 +1,8 @@
 """Fetches what an engine keeps of a model on the hub, which is everything but its routed experts."""
 
+import hashlib
 import logging
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +24,17 @@ log = logging.getLogger(__name__)
 _SMALL_FILES = ("config.json", "generation_config.json", "hf_quant_config.json", "quantize_config.json")
 
 
-def without_experts(name: str, subfolder: str | None = None, **options: Any) -> str | None:
+def without_experts(
+    name: str,
+    keep_layers: Collection[int] = (),
+    *,
+    predicts: bool = False,
+    subfolder: str | None = None,
+    **options: Any,
+) -> str | None:
     """A folder to load in place of `name`, or None if the engine should load that in its usual way.
 
+    It has the experts of `keep_layers`, and with `predicts` those of the prediction layers.
     The options are `revision`, `token`, `cache_dir` and `local_files_only`. The folder is kept for next time.
     """
     if subfolder or not is_hub_name(name):
@@ -36,7 +46,9 @@ def without_experts(name: str, subfolder: str | None = None, **options: Any) -> 
         return None
     # Beside the model's files, since that cache is known to be writable. The hub's own tools remove it with them.
     home = snapshot.parent.parent / f"without-experts-{DIGESTS_VERSION}"
-    if (folder := home / store.commit).exists():
+    kept = hashlib.sha256(repr((sorted(keep_layers), predicts)).encode()).hexdigest()[:8]
+    folder = home / (f"{store.commit}-keeping-{kept}" if keep_layers or predicts else store.commit)
+    if folder.exists():
         return str(folder)
     if options.get("local_files_only") or hub.constants.HF_HUB_OFFLINE:
         return None
@@ -51,5 +63,7 @@ def without_experts(name: str, subfolder: str | None = None, **options: Any) -> 
                 return None
             log.info("downloading %s without its routed experts, to %s", name, folder)
             with new_folder(folder) as draft:
-                write_without_experts(model, draft, _SMALL_FILES)
+                assert model.finder
+                predicting = set(model.finder.blocks) - set(model.moe_layers) if predicts else ()
+                write_without_experts(model, draft, _SMALL_FILES, {*keep_layers, *predicting})
     return str(folder)

@@ -5,18 +5,20 @@ every pass begins with a quick look at both, and whatever has changed is checked
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from moe_cluster.calls import Description, Experts, TensorSample, digest_model, router_fingerprint
+from moe_cluster.checkpoint.adapter import is_routed
 from moe_cluster.checkpoint.origin import sample_router
 from moe_cluster.client import Client
 from moe_cluster.client.sameness import StoredExperts, compare_samples
-from moe_cluster.errors import WeightsChangedError
+from moe_cluster.errors import ConfigError, WeightsChangedError
 from moe_cluster.integrations.contract import require_same_layer
+from moe_cluster.integrations.kept import served_too
 from moe_cluster.integrations.lora import Adapters
 from moe_cluster.integrations.same_weights import (
     activations_in,
@@ -38,8 +40,13 @@ _REMEDY = (
 
 
 class Guard:
-    def __init__(self, model: Any, blocks: Mapping[int, Any], experts: Experts, adapters: Adapters) -> None:
-        """`blocks` are the model's MoE blocks, by layer."""
+    def __init__(
+        self, model: Any, blocks: Mapping[int, Any], experts: Experts, adapters: Adapters, kept: Collection[int]
+    ) -> None:
+        """`blocks` are the MoE blocks whose experts are elsewhere, by layer. The engine has those of `kept`."""
+        self._kept = kept
+        self._kept_as: tuple[object, list[TensorSample]] = (None, [])  # at the start: in the service, and here
+        self._weights_digests: dict[int, str] = {}  # of the service's layers, when they were last checked
         self._model = model
         self._blocks = blocks
         self._experts = experts
@@ -58,7 +65,10 @@ class Guard:
         self._activations = activations_in(config_folder, self._blocks)
         self._check_layers(served)
         self._samples, self._stored_experts = self._take_samples(), self._stored_in(served)
-        if require_same_checkpoint(served, self._blocks, self._samples, name, folder):
+        self._kept_as = self._kept_in(served), [sample for sample in self._samples if is_routed(sample.name)]
+        if require_same_checkpoint(
+            served, [*self._blocks, *served_too(served, self._kept)], self._samples, name, folder
+        ):
             self._excused = set(compare_samples(self._samples, served.origin.samples, routers_only=False).different)
 
     def invalidate(self) -> None:
@@ -73,15 +83,29 @@ class Guard:
                 f"the experts changed in the middle of a pass, before layer {layer}; run it again"
             )
 
-    def check(self) -> None:
+    def for_compiled(self, layer: int) -> dict[str, Any]:
+        """Keywords for a call that is compiled into a program, and so must go on meeting the experts of today."""
+        digest = self._weights_digests.get(layer)
+
+        def require(served: str) -> None:
+            if served != digest:
+                raise WeightsChangedError(f"the experts of layer {layer} have changed; load and shard the model again")
+
+        if isinstance(self._experts, Client):
+            return {"on_reply": lambda receipt: require(receipt.weights_digest)}
+        require(self._experts.describe().layer(layer).weights_digest)
+        return {}
+
+    def check(self, strictly: bool = False) -> None:
         """Raises `ConfigError`, or accepts the two halves as they are now."""
         self._checked = None
         served = self._experts.describe()
         self._adapters.require_as_served(served)
         self._check_layers(served)
         samples, stored = self._take_samples(), self._stored_in(served)
-        has_other_experts = stored != self._stored_experts
-        excused = self._excused if has_other_experts else {*self._excused, _HEAD}
+        self._check_kept(served, samples)
+        has_other_experts = strictly or stored != self._stored_experts
+        excused = () if strictly else self._excused if has_other_experts else {*self._excused, _HEAD}
         compared = [sample for sample in samples if sample.name not in excused]
         if has_other_experts or compare_samples(compared, self._samples, routers_only=False).different:
             require_same_tensors(served, compared, f"the engine's weights are not those of {served.model}", _REMEDY)
@@ -91,7 +115,21 @@ class Guard:
             return self.check()  # The service may have changed again meanwhile.
         self._watch()
         self._checked, self._digest = self._look(), self._served_digest()
+        self._weights_digests = {info.layer: info.weights_digest for info in served.layers}
         return None
+
+    def _check_kept(self, served: Description, samples: list[TensorSample]) -> None:
+        there, here = self._kept_as
+        if self._kept_in(served) != there or compare_samples(samples, here, routers_only=False).different:
+            raise ConfigError(
+                f"the engine keeps the experts of layers {sorted(self._kept)}, and they may no longer be those of "
+                f"{served.origin}; call from_pretrained again, with that checkpoint"
+            )
+
+    def _kept_in(self, served: Description) -> object:
+        """A service that lacks a kept layer cannot say whether an update has changed it, so any update counts."""
+        held = {info.layer: info.experts_digest for info in served.layers}
+        return [held.get(layer, (served.model_digest, served.model_fingerprint)) for layer in self._kept]
 
     def _is_pinned_to(self, served: Description) -> bool:
         return self._served_digest() == digest_model({info.layer: info.weights_digest for info in served.layers})

@@ -3,7 +3,7 @@
 The engine applies its own part of an adapter. The part for the routed experts can only be merged by the service.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +14,7 @@ from transformers.utils.hub import cached_file
 from moe_cluster.calls import SAMPLED_ITEMS, Description, Experts
 from moe_cluster.checkpoint.adapter import CONFIG, WEIGHTS, Adapter, is_routed
 from moe_cluster.errors import ConfigError
+from moe_cluster.integrations.kept import adapted_layers, require_unadapted
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _REMEDY = (
@@ -33,11 +34,13 @@ class _Loaded(NamedTuple):
 class Adapters:
     """A model's adapters. It stands where the model's `load_adapter` stood."""
 
-    def __init__(self, model: Any, experts: Experts) -> None:
+    def __init__(self, model: Any, experts: Experts, kept: Collection[int]) -> None:
         self.on_load: Callable[[], object] | None = None
         self._model = model
         self._experts = experts
+        self._kept = kept  # layers whose experts are in this process
         self._loaded: dict[str, _Loaded] = {}  # by PEFT's name for each
+        self._read: set[str] = set()  # the digests of all that were read from a folder
         self._layers: list[Any] = []  # that PEFT has wrapped
 
     def __call__(self, peft_model_id: Any = None, adapter_name: str | None = None, *rest: Any, **options: Any) -> Any:
@@ -45,9 +48,11 @@ class Adapters:
         adapter = None if peft_model_id is None else _open(str(peft_model_id), options)
         digest = adapter.digest() if adapter else ""
         if adapter and adapter.routed_layers:
+            require_unadapted(self._kept, adapter.routed_layers, str(peft_model_id))
             _require_merged(self._experts.describe(), digest, f"{peft_model_id} adapts the experts")
         if self.on_load:
             self.on_load()
+        self._read.add(digest)
         if adapter and all(
             map(is_routed, adapter.tensors.files)
         ):  # PEFT would complain that it finds nothing to adapt.
@@ -72,6 +77,8 @@ class Adapters:
         """That the engine applies the service's adapter and no other; or, if that has none, none for the experts."""
         self.watch()
         switches, origin = self.switches(), served.origin
+        if origin.adapter_digest not in self._read:
+            require_unadapted(self._kept, adapted_layers(served, self._kept), origin.adapter)
         known = getattr(self._model, "peft_config", {})
         active = sorted({name for is_off, names in switches if not is_off for name in names if name in known})
         loaded = {name: self._loaded[name] for name in active if name in self._loaded}
@@ -110,7 +117,7 @@ def _require_merged(served: Description, digest: str, what: str) -> None:
 def refuse_routed_tensors(names: Iterable[str]) -> None:
     if name := next(filter(is_routed, names), None):
         raise ConfigError(
-            f"{name} is for routed experts, which are not in this process, so it would be ignored; if it is a "
+            f"{name} is for routed experts, which cannot be changed from this process; if it is a "
             f"fine-tune's, serve or `update` to that checkpoint, and leave its routed experts out here; if it "
             f"is an adapter's, {_REMEDY}"
         )

@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,16 +16,23 @@ from safetensors import safe_open
 from transformers.quantizers.auto import AUTO_QUANTIZER_MAPPING
 from transformers.utils.hub import cached_file
 
+from moe_cluster.arrays import is_torchax
 from moe_cluster.calls import Experts
+from moe_cluster.checkpoint.adapter import is_routed
+from moe_cluster.client import Client
 from moe_cluster.errors import CheckpointError, ConfigError, one_line, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
 from moe_cluster.integrations.download import without_experts
 from moe_cluster.integrations.guard import Guard
+from moe_cluster.integrations.kept import lacking_kept_experts, read_kept_layers, remote_layers
 from moe_cluster.integrations.lora import Adapters, refuse_routed_tensors
+from moe_cluster.integrations.overlap import SharedExpert
 from moe_cluster.integrations.same_weights import local_folder
+from moe_cluster.integrations.widening import widen_dense_layers
 
 _HUB_OPTIONS = ("revision", "token", "cache_dir", "local_files_only", "subfolder")
 _BLOCK = re.compile(r"(?:^|\.)(?:layers|blocks)\.(\d+)(?:\.\w+)?$")
+_SHARED = re.compile(r"shared_(experts?|mlp)")
 _NOT_TEXT = re.compile(r"vis[iu]|audio|mtp|attention")  # JetMoE's attention has experts of its own.
 _EXPERT_TENSORS = (
     r"(?<!attention)\.experts\.|\.(block_sparse_moe|mlp)\.(in|out)put_linear\.|\.moe\.(gate|up|down)_proj\."
@@ -39,14 +46,21 @@ class RemoteExperts(torch.nn.Module):
         super().__init__()
         self.layer, self._experts = layer, experts
         self.guard: Guard | None = None
+        self.shared: SharedExpert | None = None
 
     @torch.compiler.disable
     def forward(
         self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
     ) -> torch.Tensor:
+        if is_torchax(hidden_states):  # It may be traced, and the engine's weights then have no values to check.
+            checks = self.guard.for_compiled(self.layer) if self.guard else {}
+            return self._experts.forward(
+                self.layer, hidden_states, topk_ids=top_k_index, topk_weights=top_k_weights, **checks
+            )
         if self.guard:
             self.guard.before_layer(self.layer)
-        return routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights)
+        meanwhile = self.shared.run_now if self.shared else None
+        return routed_experts(self._experts, self.layer, hidden_states, top_k_index, top_k_weights, meanwhile)
 
     def extra_repr(self) -> str:
         return f"layer={self.layer}"
@@ -87,6 +101,7 @@ def from_pretrained(
     *,
     adapter: str | os.PathLike[str] | None = None,
     check_weights: bool = True,
+    keep_layers: Iterable[int] = (),
     **options: Any,
 ) -> Any:
     """`AutoModelForCausalLM.from_pretrained(name, **options)`, with its routed experts computed by `experts`.
@@ -94,25 +109,28 @@ def from_pretrained(
     `experts` is a `Client`, an address or several, or what `moe_cluster.load` returns. It must hold the same model.
     `adapter` is a PEFT adapter to load. If it changes routed experts, `experts` must have merged it.
     Without `check_weights` only shapes are compared, as random weights need.
+    The experts of `keep_layers` are loaded and computed here, by transformers, which saves those layers' round trips.
     """
     name, experts = os.fspath(name), connect(experts)
+    kept = read_kept_layers(keep_layers)
     served, hub = experts.describe(), {key: options[key] for key in _HUB_OPTIONS if key in options}
     with _reading(name):
         given_config = options.pop("config", None)
         config = given_config or _read_config(name, hub)
         stock, config = _model_class(config, name)
         unusual = options.get("variant") or options.get("gguf_file") or options.get("use_safetensors") is False
-        files = name if unusual else without_experts(name, **hub) or name
-        _leave_experts_unquantised(config, files, hub)
+        files = name if unusual else without_experts(name, kept, **hub) or name
+        _leave_experts_unquantised(config, files, hub, kept)
 
     def build_without_experts(model: Any, *arguments: Any, **keywords: Any) -> None:
         stock.__init__(model, *arguments, **keywords)  # on the meta device: nothing is allocated yet
         if not (blocks := moe_blocks(model)):
             raise ConfigError(f"{name} has no MoE layer for moe-cluster to take over")
-        for layer, (_, block) in blocks.items():
-            require_same_layer(served, layer, _shapes(block, model.config.get_text_config()))
-        replace_experts(model, {layer: RemoteExperts(experts, layer) for layer in blocks})
-        model.load_adapter = Adapters(model, experts)
+        remote = remote_layers(blocks, kept)
+        for layer in remote:
+            require_same_layer(served, layer, _shapes(blocks[layer][1], model.config.get_text_config()))
+        replace_experts(model, {layer: RemoteExperts(experts, layer) for layer in remote})
+        model.load_adapter = Adapters(model, experts, kept)
         _forget_expert_weights(model)
         require_private_names(model, "_keys_to_ignore_on_load_unexpected", library="'transformers>=5.27,<6'")
         model._keys_to_ignore_on_load_unexpected = {*(model._keys_to_ignore_on_load_unexpected or ()), _EXPERT_TENSORS}
@@ -121,17 +139,22 @@ def from_pretrained(
     weightless: Any = type(
         stock.__name__, (stock,), {"__init__": build_without_experts, "__module__": stock.__module__}
     )
+    wants_report = options.pop("output_loading_info", False)
     with _reading(name):
-        loaded = weightless.from_pretrained(files, config=config, **options)
-    model = loaded[0] if isinstance(loaded, tuple) else loaded
+        model, report = weightless.from_pretrained(files, config=config, output_loading_info=True, **options)
+    if missing := next(filter(is_routed, sorted(report["missing_keys"])), None):
+        raise lacking_kept_experts(name, missing)
     model.__class__, model.name_or_path, model.config.name_or_path = stock, name, name
-    for _, block in moe_blocks(model).values():
+    blocks = {layer: block for layer, (_, block) in moe_blocks(model).items() if layer not in kept}
+    for block in blocks.values():
         del block.experts.gate_up_proj, block.experts.down_proj
     if adapter is not None:
         with _reading(os.fspath(adapter)):
             model.load_adapter(os.fspath(adapter))
-    blocks = {layer: block for layer, (_, block) in moe_blocks(model).items()}
-    guard = Guard(model, blocks, experts, model.load_adapter) if check_weights else None
+    widen_dense_layers(model)
+    if isinstance(experts, Client):
+        overlap_shared_experts(model)
+    guard = Guard(model, blocks, experts, model.load_adapter, kept) if check_weights else None
     if guard:
         folder = local_folder(files, **hub)
         with tempfile.TemporaryDirectory() as scratch:
@@ -146,14 +169,26 @@ def from_pretrained(
             module.register_load_state_dict_pre_hook(partial(_refuse_state_dict, guard))
             if isinstance(module, transformers.PreTrainedModel):
                 module.save_pretrained = _refuse_to_save
-    return loaded
+    return (model, report) if wants_report else model
 
 
-def check_now(model: torch.nn.Module) -> None:
-    """Makes the checks of a model's next pass, so that a server can fail at its start."""
+def check_now(model: torch.nn.Module, strictly: bool = False) -> None:
+    """Makes the checks of a model's next pass, so that a server can fail at its start.
+
+    `strictly` refuses a service on a quantised copy too, if any tensor of the engine's differs from that copy's.
+    """
     guard = next(module.guard for module in model.modules() if isinstance(module, RemoteExperts))
     if guard:
-        guard.check()
+        guard.check(strictly)
+
+
+def overlap_shared_experts(model: torch.nn.Module) -> None:
+    """Each runs while its layer's rows are away. Some families keep it beside the block, and not in it."""
+    for name, block in moe_blocks(model).values():
+        if isinstance(block.experts, RemoteExperts):
+            near = [*block.named_children(), *model.get_submodule(name.rpartition(".")[0]).named_children()]
+            if shared := next((module for name, module in near if _SHARED.fullmatch(name)), None):
+                block.experts.shared = SharedExpert(shared, block)
 
 
 def load_tokenizer(name: str) -> Any:
@@ -169,6 +204,8 @@ def moe_blocks(model: torch.nn.Module) -> dict[int, tuple[str, Any]]:
 def replace_experts(model: torch.nn.Module, replacements: dict[int, torch.nn.Module]) -> None:
     """Each replacement is called with hidden states, expert ids and weights."""
     for layer, name, block in list(_find_blocks(model)):
+        if layer not in replacements:
+            continue
         block.experts = replacements[layer]
         if whole := _WHOLE_BLOCKS.get(type(block).__name__):
             model.set_submodule(name, whole(block))
@@ -214,7 +251,7 @@ def _model_class(config: Any, name: str) -> tuple[Any, Any]:
     return stock, text
 
 
-def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object]) -> None:
+def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object], kept: Collection[int]) -> None:
     """transformers' quantisers would rebuild the experts, or ask for a GPU or a package on their account."""
     settings = getattr(config, "quantization_config", None)
     if not isinstance(settings, dict):
@@ -222,10 +259,9 @@ def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object]
             return
         settings = config.quantization_config = {"quant_method": "modelopt"}
     stored = (key for key, dtype in _stored_dtypes(name, hub) if dtype not in ("F32", "F16", "BF16", "I64", "BOOL"))
-    quantised, method = (
-        next((key for key in stored if not re.search(_EXPERT_TENSORS, key)), None),
-        settings.get("quant_method"),
-    )
+    not_kept = "".join(rf"(?!.*\b(?:layers|blocks)\.{layer}\.)" for layer in kept)
+    quantised = next((key for key in stored if not re.match(rf"{not_kept}.*(?:{_EXPERT_TENSORS})", key)), None)
+    method = settings.get("quant_method")
     if quantised is None:
         del config.quantization_config
     elif method and method not in AUTO_QUANTIZER_MAPPING and method != "bitsandbytes":
@@ -235,9 +271,10 @@ def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object]
             "or give from_pretrained a checkpoint of the model whose other weights it reads"
         )
     elif method in ("fp8", "mxfp8"):
-        settings["modules_to_not_convert"] = [*(settings.get("modules_to_not_convert") or ["lm_head"]), r".*\.experts"]
+        plain = settings.get("modules_to_not_convert") or ["lm_head"]
+        settings["modules_to_not_convert"] = [*plain, rf"{not_kept}.*\.experts"]
     elif method == "compressed-tensors":
-        settings["ignore"] = [*(settings.get("ignore") or ()), r"re:.*\.experts.*"]
+        settings["ignore"] = [*(settings.get("ignore") or ()), rf"re:{not_kept}.*\.experts.*"]
 
 
 def _stored_dtypes(name: str, hub: Mapping[str, object]) -> Iterator[tuple[str, str]]:

@@ -82,7 +82,10 @@ class Kernel(Protocol):
         """Whether it can multiply by weights in this format."""
 
     def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
-        """Lays one expert out for this kernel, once, at load. Quantised weights stay quantised."""
+        """Lays one expert out for this kernel, once, at load. Quantised weights stay quantised.
+
+        Its arrays may be JAX's, and traced: see `layer/stacked.py`.
+        """
 
     def experts(
         self, x: Float[Array, "rows H"], routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec

@@ -86,7 +86,7 @@ def _pack(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
     if format.block and format.block % _LEAST_DEPTH:
         raise ConfigError(f"the triton kernel needs scale blocks in multiples of {_LEAST_DEPTH}, not {format}: use xla")
     if format.per_item == 2:
-        low, high = np.split(unpack_nibbles(matrix.values).T, 2)
+        low, high = unpack_nibbles(matrix.values).T.reshape(2, -1, len(matrix.values))
         arrays["values"] = low | high << 4
     bytes_of_fp8 = {name: array.view(np.uint8) for name, array in arrays.items() if array.dtype == STORAGE["fp8"]}
     return Projection(bias=bias, **arrays | bytes_of_fp8)

@@ -47,7 +47,7 @@ class XlaKernel:
             targets = jnp.where(done + jnp.arange(tile) < sizes[slot], pairs // top_k, rows)
             return y.at[targets].add(out, mode="drop")
 
-        return lax.fori_loop(0, last_tile[-1], add_tile, jnp.zeros(x.shape, jnp.float32)).astype(x.dtype)
+        return lax.fori_loop(0, last_tile[-1], add_tile, jnp.zeros_like(x, jnp.float32)).astype(x.dtype)
 
 
 def _pack(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:

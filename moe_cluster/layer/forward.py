@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple, NoReturn, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int32
 
-from moe_cluster.errors import GradientError, InvalidArgumentError
+from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.formats import round_up
 from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, LayerWeights, Routes
 from moe_cluster.layer import forms
@@ -20,6 +20,7 @@ from moe_cluster.layer.gather import gather_experts
 from moe_cluster.layer.plan import Plan
 from moe_cluster.layer.routing import TopK, choose, project
 from moe_cluster.planning.buckets import token_multiple
+from moe_cluster.traced import without_gradient
 
 Result = TypeVar("Result")
 Given = Float[Array, "T E"] | TopK | None  # the caller's logits, the caller's routes, or neither
@@ -40,7 +41,7 @@ def moe(x: Float[Array, "T H"], weights: LayerWeights[Array], plan: Plan, routin
     With a `TopK`, latent experts take and return latent rows: the caller keeps the projections, as engines do.
     """
     _check(x, routing, plan)
-    x, weights, routing = _without_gradient((x, weights, routing))
+    x, weights, routing = without_gradient((x, weights, routing))
     tokens = len(x)
     if tokens == 0:
         return x
@@ -49,18 +50,9 @@ def moe(x: Float[Array, "T H"], weights: LayerWeights[Array], plan: Plan, routin
     if padding:
         rows = jax.tree.map(lambda a: jnp.pad(_replicate_if_explicit(a, plan), ((0, padding), (0, 0))), rows)
     y = step(rows[0], weights, plan, rows[1], prefix_counts(tokens, tokens + padding, plan)).y
-    return (_replicate_if_explicit(y, plan)[:tokens] if padding else y).astype(x.dtype)
-
-
-@jax.custom_jvp
-def _without_gradient(inputs: Result) -> Result:
-    """Some kernels and exchanges would otherwise give a gradient of zero, and no error."""
-    return inputs
-
-
-@_without_gradient.defjvp
-def _refuse_gradient(inputs: object, tangents: object) -> NoReturn:
-    raise GradientError()
+    y = (_replicate_if_explicit(y, plan)[:tokens] if padding else y).astype(x.dtype)
+    given = jax.typeof(x).sharding
+    return jax.sharding.reshard(y, given) if given.mesh.explicit_axes else y  # There it is part of x's type.
 
 
 def prefix_counts(tokens: int, bucket: int, plan: Plan) -> Int32[Array, " shards"]:
@@ -81,6 +73,10 @@ def step(
 
     Up to `sample` rows of each shard report their slots.
     """
+    on_device = partial(_device_step, plan=plan, sample=sample)
+    if plan.mesh.size == 1 and jax.typeof(weights.slot_of_expert).sharding.mesh != plan.mesh.abstract_mesh:
+        # Weights that name no mesh go wherever the caller's program runs, even into its own `shard_map`.
+        return on_device(x, weights, routing, counts)
     by_token, everywhere = plan.token_sharding.spec, PartitionSpec()
     weight_specs = LayerWeights(
         everywhere,  # type: ignore[arg-type]
@@ -92,7 +88,7 @@ def step(
     if AxisType.Explicit in plan.mesh.axis_types:  # such a mesh never reshards by itself
         x, routing, counts = jax.sharding.reshard((x, routing, counts), plan.token_sharding)
     on_mesh = jax.shard_map(
-        partial(_device_step, plan=plan, sample=sample),
+        on_device,
         mesh=plan.mesh,
         in_specs=(by_token, weight_specs, by_token, by_token),
         out_specs=by_token,
@@ -125,7 +121,7 @@ def _device_step(
                 gates = _on_rows(lambda rows: jax.nn.sigmoid(project(rows, gate)), x, plan)
             if plan.spec.shared_scale != 1:
                 gates = gates * plan.spec.shared_scale
-            everyone = Routes(jnp.where(real, 0, NOT_HERE), gates)
+            everyone = Routes(jnp.where(real, jnp.int32(0), NOT_HERE), gates)
             shared = plan.kernel.experts(x, everyone, _own_shard(weights.shared), plan.spec.shared)
             y = y + sum_over(shared, plan.roles.token_copies, plan)
     pairs = (routes.slots.reshape(-1, 1) == jnp.arange(plan.num_slots)).sum(axis=0, dtype=jnp.int32)

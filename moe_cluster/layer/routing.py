@@ -78,7 +78,7 @@ def top_by_sorting(merit: Float32[Array, "T E"], scores: Float32[Array, "T E"], 
 
 def top_by_elimination(merit: Float32[Array, "T E"], scores: Float32[Array, "T E"], count: int) -> TopK:
     """The same for a TPU, where top_k sorts whole rows and a gather moves one element at a time."""
-    experts = jnp.arange(merit.shape[1])[:, None]
+    experts = jnp.arange(merit.shape[1], dtype=jnp.int32)[:, None]
 
     def take_best(left: Float32[Array, "E T"], _: None) -> tuple[Array, tuple[Array, Array]]:
         best = jnp.where(left == left.max(axis=0), experts, len(experts)).min(axis=0)

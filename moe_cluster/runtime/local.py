@@ -1,5 +1,6 @@
 """The experts in the caller's own process, without Ray or gRPC."""
 
+import copy
 import os
 import threading
 import time
@@ -11,23 +12,32 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from moe_cluster.arrays import like, refusing_gradients
+from moe_cluster.arrays import is_torchax, is_traced, like, refusing_gradients, through_torchax
 from moe_cluster.calls import Call, Description, Inputs, check_call
 from moe_cluster.checkpoint import Model, ModelOptions, open_model
 from moe_cluster.errors import CancelledError
 from moe_cluster.kernels.cpu.torch_step import try_forward
+from moe_cluster.layer import LayerWeights
 from moe_cluster.planning.buckets import bucket_for
 from moe_cluster.runtime.host import Runtime
+from moe_cluster.runtime.inlined import inline
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.spec import Activations, Choices, ComputeDtype, MeshShape
+from moe_cluster.traced import TracedCall
 from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
 from moe_cluster.wire.passes import LONGEST_WAIT_SECONDS, PassCall, Passes
 from moe_cluster.wire.rows import bad_value
 from moe_cluster.wire.steps import Step, shard_rows
 
+Weights = dict[int, LayerWeights[jax.Array]]  # by layer
 
+
+@jax.tree_util.register_pytree_node_class
 class LocalExperts:
-    """`describe`, `forward` and `update`, as a `Client` has them. A program is compiled when it is first needed."""
+    """`describe`, `forward` and `update`, as a `Client` has them. A program is compiled when it is first needed.
+
+    It can be an argument of a jitted function. Its weights are then that program's arguments, and not constants in it.
+    """
 
     def __init__(self, model: str, options: ModelOptions, runtime: RuntimeOptions) -> None:
         self._options = options
@@ -39,14 +49,27 @@ class LocalExperts:
         self._swaps = 0  # that have begun or ended, so it is odd during one
         self._passes_may_begin = threading.Event()
         self._passes_may_begin.set()
+        # JAX makes a copy wherever it puts a pytree together again, as it does for a program's arguments.
+        self._original: LocalExperts | None = None
+        self._arguments: Weights = {}
+        self._first_argument: object = None
+        self._is_captured = False  # Some program holds its weights as constants.
 
     def describe(self) -> Description:
-        return self._description
+        return (self._original or self)._description
 
     def forward(
         self, layer: int, x: Any, *, router_logits: Any = None, topk_ids: Any = None, topk_weights: Any = None
     ) -> Any:
-        """As `Client.forward`."""
+        """As `Client.forward`. Inside `jax.jit` the layer becomes part of the program."""
+        if is_torchax(x):
+            routing = {"router_logits": router_logits, "topk_ids": topk_ids, "topk_weights": topk_weights}
+            return through_torchax(self.forward, layer, x, **routing)
+        if is_traced(layer, x, router_logits, topk_ids, topk_weights, self._first_argument):
+            return self._trace(TracedCall.of(self.describe(), layer, x, router_logits, topk_ids, topk_weights))
+        if self._original:
+            routing = {"router_logits": router_logits, "topk_ids": topk_ids, "topk_weights": topk_weights}
+            return self._original.forward(layer, x, **routing)
         call = self._enter(layer if type(layer) is int else self._description.layer(layer).layer)
         answered = False
         try:
@@ -72,6 +95,8 @@ class LocalExperts:
         on_progress: Callable[[UpdateProgressDict], object] | None = None,
     ) -> list[UpdateProgressDict]:
         """As `Client.update`: all of the new weights are served afterwards, or it raises and none are."""
+        if self._original:
+            return self._original.update(model, adapter=adapter, revision=revision, on_progress=on_progress)
         merged = None if adapter is None else os.fspath(adapter)
         options = replace(self._options, load_format="safetensors", revision=revision, adapter=merged)
         with self._updating:
@@ -88,14 +113,49 @@ class LocalExperts:
 
     def close(self) -> None:
         """Frees the weights."""
-        with self._running:
-            self.runtime.unload()
+        own = self._original or self
+        with own._running:
+            own.runtime.unload()
+            own._drop_captures()
+
+    def tree_flatten(self) -> tuple[tuple[Weights], "LocalExperts"]:
+        return (self._weights(),), self._original or self
+
+    @classmethod
+    def tree_unflatten(cls, original: "LocalExperts", children: tuple[Weights]) -> "LocalExperts":
+        experts = copy.copy(original)
+        experts._original = original
+        (experts._arguments,) = children
+        experts._first_argument = next(iter(jax.tree.leaves(children)), None)
+        return experts
 
     def __enter__(self) -> "LocalExperts":
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _weights(self) -> Weights:
+        if self._original:  # A copy has its own, until an update.
+            is_current = self._swaps == self._original._swaps or is_traced(self._first_argument)
+            return self._arguments if is_current else self._original._weights()
+        with self._running:
+            self._require_open()
+            weights = {layer: placed.weights for layer, placed in self.runtime.weights.layers.items()}
+        if self.runtime.sharding.mesh.size > 1:
+            return weights
+        return jax.tree.map(lambda leaf: leaf.addressable_data(0), weights)  # without a mesh, to fit any caller's
+
+    def _trace(self, call: TracedCall) -> jax.Array:
+        own = self._original or self
+        own._is_captured |= not is_traced(self._first_argument)
+        return inline(call, own.runtime.sharding.plans, self._weights())
+
+    def _drop_captures(self) -> None:
+        """A jitted function that has captured the old weights is traced again at its next call."""
+        if self._is_captured:
+            self._is_captured = False
+            jax.clear_caches()
 
     def _load(self, model: Model) -> None:
         options, devices = self._runtime_options, jax.local_devices()
@@ -152,6 +212,7 @@ class LocalExperts:
                     raise
                 finally:
                     self._swaps += 1
+                    self._drop_captures()
         finally:
             self._passes_may_begin.set()
 

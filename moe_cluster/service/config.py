@@ -10,7 +10,17 @@ from moe_cluster.errors import ConfigError
 from moe_cluster.monitoring.logs import LogLevel
 from moe_cluster.planning.chips import Slice
 from moe_cluster.service import values
-from moe_cluster.spec import Activations, Backend, Choices, ComputeDtype, Exchange, LoadFormat, MeshShape, Quantize
+from moe_cluster.spec import (
+    Activations,
+    Backend,
+    Choices,
+    ComputeDtype,
+    Exchange,
+    LoadFormat,
+    MeshShape,
+    Quantize,
+    layer_list,
+)
 
 File = str | os.PathLike[str]
 
@@ -49,7 +59,7 @@ class ServiceConfig:
     adapter: File | None = _model(
         None, str, "FOLDER", "a PEFT LoRA to merge into the experts, routers and shared experts"
     )
-    layers: tuple[int, ...] | None = _model(None, values.layer_list, "0-3,7", "default: every MoE layer")
+    layers: tuple[int, ...] | None = _model(None, layer_list, "0-3,7", "default: every MoE layer")
     dtype: ComputeDtype | None = _model(None, get_args(ComputeDtype), help="to compute in; default: the checkpoint's")
     quantize: Quantize | None = _model(None, get_args(Quantize), help="round float experts to this while loading")
     activations: Activations | None = _model(None, get_args(Activations), help="round rows to this, to multiply faster")

@@ -12,7 +12,6 @@ import numpy as np
 
 from moe_cluster.errors import ConfigError
 
-_MOST_LAYERS = 10_000
 _TRUTHS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 
@@ -61,16 +60,6 @@ def number_above(bound: float, noun: str) -> Callable[[str], float]:
 
 seconds = number_above(0, "a number of seconds")
 port = whole_number(0, 65535)
-
-
-def layer_list(text: str) -> tuple[int, ...]:
-    layers: list[int] = []
-    for item in text.split(","):
-        match = re.fullmatch(r"\s*(\d{1,9})\s*(?:-\s*(\d{1,9})\s*)?", item)
-        if not match or not int(match[1]) <= int(match[2] or match[1]) < _MOST_LAYERS:
-            raise ConfigError(f"expected layers and ranges such as 0-3,7, got {item.strip()!r}")
-        layers += range(int(match[1]), int(match[2] or match[1]) + 1)
-    return tuple(layers)
 
 
 def ip_address(text: str) -> str:

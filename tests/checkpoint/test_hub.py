@@ -112,6 +112,14 @@ def test_an_engine_downloads_no_experts_and_needs_no_hub_the_next_time(hub, monk
     assert not hub.sent
 
 
+def test_an_engine_downloads_the_experts_that_it_keeps_and_no_others(hub):
+    experts, ids = moe_cluster.load(hub.folder, mesh="data=1"), torch.arange(9)[None]
+    right = from_pretrained(hub.folder, experts)(ids).logits
+    torch.testing.assert_close(from_pretrained(NAME, experts, keep_layers=[0])(ids).logits, right, atol=1e-3, rtol=0)
+    assert 0.4 < sum(hub.sent) / sum(file.stat().st_size for file in hub.folder.iterdir()) < 0.65
+    assert torch.equal(from_pretrained(NAME, experts)(ids).logits, right)
+
+
 def test_without_the_experts_an_engine_still_knows_a_fine_tune_of_one(hub, tmp_path):
     write_tiny("qwen3_moe", tuned := tmp_path / "tuned", moe_intermediate_size=512)
     edit_tensors(tuned, lambda name, tensor: {name: 2 * tensor} if "0.mlp.experts.3.up" in name else None)

@@ -7,7 +7,7 @@ import torch
 import moe_cluster
 from moe_cluster.checkpoint import open_model
 from moe_cluster.checkpoint.families import REFUSED
-from moe_cluster.integrations.transformers import from_pretrained, moe_blocks
+from moe_cluster.integrations.transformers import from_pretrained, moe_blocks, overlap_shared_experts
 from tests import census
 from tests.checkpoints import block_output, digest_of
 from tests.reference import row_error
@@ -54,6 +54,8 @@ def test_a_type_matches_stock(model_type, tmp_path):
         assert [info.layer for info in experts.describe().layers] == list(blocks)
         assert not any(list(block.experts.parameters()) for _, block in moe_blocks(model).values())
         assert not report["missing_keys"]
+        assert row_error(census.logits(model, IDS), census.logits(stock, IDS)) < 1e-3
+        overlap_shared_experts(model)
         assert row_error(census.logits(model, IDS), census.logits(stock, IDS)) < 1e-3
         # An engine routes for itself, so the service's own routing and shared expert need a check of their own.
         for info in experts.describe().layers:

@@ -13,16 +13,19 @@ import torch
 import transformers
 from jax.sharding import Mesh, PartitionSpec
 
+import moe_cluster
 from moe_cluster import ConfigError, GradientError, InvalidArgumentError
 from moe_cluster.formats import MXFP4, WeightFormat
 from moe_cluster.integrations.torchax import ShardedMoE, StackedExperts, place, shard_model
-from moe_cluster.integrations.torchax import layer as layer_module
 from moe_cluster.integrations.torchax.compat import torchax
+from moe_cluster.integrations.transformers import from_pretrained
 from moe_cluster.layer import Choices, make_mesh
+from moe_cluster.layer import stacked as layer_module
 from moe_cluster.spec import Activation, ExpertSpec, Formats, MeshRoles, MeshShape, Routing
 from tests import reference
-from tests.checkpoints import GRANITE, tiny_model
-from tests.layers import layer_spec, random_layer, random_tokens
+from tests.checkpoints import GRANITE, tiny_model, write_tiny, write_tokenizer
+from tests.layers import layer_spec, random_layer, random_tokens, stacked_experts
+from tests.service import Service
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
 DOCS = Path(__file__).parents[2] / "docs" / "torchax.md"
@@ -40,30 +43,7 @@ def as_torch(array):
 
 
 def stack(host, spec, interleaved=False):
-    """The reference's experts in vLLM's layout."""
-
-    def fused(get):
-        pairs = [np.stack(get(expert), axis=int(interleaved)) for expert in host.experts]
-        return np.stack([pair.reshape(-1, *pair.shape[2:]) for pair in pairs])
-
-    def scale_layout(scales):
-        return scales.transpose(0, 2, 1)[:, :, None]
-
-    arrays = {
-        "w13": fused(lambda e: (e.gate.values, e.up.values)),
-        "w2": np.stack([e.down.values for e in host.experts]),
-    }
-    if spec.experts.bias:
-        arrays["w13_bias"] = fused(lambda e: (e.gate_bias, e.up_bias))
-        arrays["w2_bias"] = np.stack([e.down_bias for e in host.experts])
-    if spec.experts.formats.gate.quantised:
-        arrays["w13_scale"] = scale_layout(fused(lambda e: (e.gate.scales, e.up.scales)))
-        arrays["w2_scale"] = scale_layout(np.stack([e.down.scales for e in host.experts]))
-    if spec.routing.selection_bias:
-        arrays["selection_bias"] = host.router_weights.selection_bias
-    tensors = {name: as_torch(array) for name, array in arrays.items()}
-    experts = spec.experts
-    return StackedExperts(**tensors, interleaved=interleaved, activation=experts.activation, gates_on=experts.gates_on)
+    return stacked_experts(host, spec, as_torch, interleaved)
 
 
 def inputs(spec, host):
@@ -197,7 +177,7 @@ INT8 = {"w2": torch.zeros(4, 32, 16, dtype=torch.int8)}
     [
         ({"w13": torch.zeros(4, 16, 32)}, r"w13 must be \[4, 32, 32\] to match w2"),
         ({"w13": torch.zeros(32, 32)}, r"w13 must be \[experts, out, in\]"),
-        ({"w13": torch.zeros(4, 32, 32, dtype=torch.float64)}, "got torch.float64"),
+        ({"w13": torch.zeros(4, 32, 32, dtype=torch.float64)}, "got float64"),
         ({"w13": torch.zeros(4, 32, 32, device="meta")}, "meta device"),
         ({"w2_bias": torch.zeros(4, 32)}, "both w13_bias and w2_bias"),
         ({"w13_bias": torch.zeros(4, 16), "w2_bias": torch.zeros(4, 32)}, r"w13_bias must be \[4, 32\]"),
@@ -285,3 +265,35 @@ def test_the_model_snippet_runs_granite():
     ours, theirs = run_model_snippet(GRANITE)
     print(f"worst row: {(worst := reference.row_error(ours, theirs.float())):.2e}")
     assert worst < 0.1
+
+
+def test_experts_stay_with_moe_cluster_and_a_compiled_model_notices_their_change(tmp_path):
+    stock, mesh, ids = write_tiny("qwen2_moe", tmp_path / "first"), mesh_of("attn_dp=2"), torch.tensor([[5, 6, 7, 8]])
+    write_tiny("qwen2_moe", tmp_path / "second", seed=1)
+    experts = moe_cluster.load(tmp_path / "first", mesh="data=1")
+    model = shard_model(from_pretrained(tmp_path / "first", experts, keep_layers=[2]), mesh)
+
+    @jax.jit
+    def logits(ids):
+        with torchax.default_env(), torch.no_grad():
+            return model(torchax.interop.torch_view(ids), use_cache=False).logits.jax()[0]
+
+    assert reference.row_error(logits(ids.numpy()), stock(ids).logits[0].detach()) < 1e-3
+    experts.update(tmp_path / "second")
+    with pytest.raises(moe_cluster.WeightsChangedError, match="load and shard the model again"):
+        logits(ids.numpy())
+
+
+@pytest.mark.slow
+def test_the_example_decodes_as_transformers_does(tmp_path):
+    stock, tokenizer = write_tiny("granitemoe", tmp_path, initializer_range=0.2), write_tokenizer(tmp_path)
+    right = stock.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=8, eos_token_id=None)[0, 3:]
+    with Service(tmp_path) as service:
+        command = [
+            sys.executable,
+            DOCS.parents[1] / "examples/compiled_decode.py",
+            tmp_path,
+            service.address,
+            "w5 w6 w7",
+        ]
+        assert subprocess.check_output(command, text=True).strip() == tokenizer.decode(right)

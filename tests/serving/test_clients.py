@@ -2,6 +2,7 @@ import asyncio
 import socket
 import subprocess
 import sys
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax.numpy as jnp
@@ -12,6 +13,7 @@ import torch
 
 import moe_cluster
 from moe_cluster.wire import fp8
+from tests.accelerator import OnAccelerator
 from tests.service import wait_until
 from tests.serving.conftest import rows
 
@@ -170,3 +172,33 @@ def test_fp8_rows_are_rounded_once_each_way(front, call, tokens):
 def test_fp8_hides_no_bad_value(front, value):
     with front.connect(fp8=True) as client, pytest.raises(ValueError, match=r"finite.* token 1"):
         client.forward(1, with_value(rows(2), value, np.float32))
+
+
+@pytest.mark.parametrize("tokens", [2, 7000], ids=["on this thread", "in waves"])
+def test_the_callers_work_runs_once_while_its_rows_are_away(front, tokens):
+    x, seen = rows(tokens), []
+    front.client.forward(1, x)
+    front.replica.steps.clear()
+    front.replica.open.clear()
+
+    def work():
+        wait_until(lambda: front.replica.steps, 30)
+        seen.append(threading.current_thread())
+        front.replica.open.set()
+
+    def fail():
+        raise ConnectionResetError("the caller's own")
+
+    np.testing.assert_array_equal(front.client.forward(1, x, meanwhile=work), x + 1)
+    assert seen == [threading.current_thread()]
+    with pytest.raises(ConnectionResetError, match="the caller's own"):
+        front.client.forward(1, x, meanwhile=fail)
+
+
+def test_tensors_on_an_accelerator_come_to_the_host_in_one_transfer(front):
+    x, ids = torch.tensor(rows(6)).bfloat16()[::2], torch.zeros(3, 3, dtype=torch.int64)
+    with OnAccelerator.counting() as waits:
+        given = [OnAccelerator(tensor) for tensor in (x, ids, torch.ones(3, 3).half())]
+        y = front.client.forward(1, given[0], topk_ids=given[1], topk_weights=given[2])
+    assert len(waits) == 1
+    assert torch.equal(y.values, x + 1)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from benchmarks.stores import MockStore
-from tests.checkpoints import GRANITE
+from tests.checkpoints import GRANITE, add_prediction_layer
 from tests.service import Service, wait_until
 from tests.vllm.engine import pairs_computed
 from tests.vllm.granite import ADDRESS_IN_DOCS, DOCS
@@ -123,3 +124,39 @@ def test_from_the_hub_vllm_downloads_no_experts_and_then_starts_offline(service,
     share = sum(hub.sent) / sum(file.stat().st_size for file in folder.glob("*.safetensors"))
     print(f"vLLM downloaded {share:.1%} of the checkpoint")
     assert 0.05 < share < 0.15
+
+
+SPECULATING = """
+import json, sys
+from vllm import LLM, SamplingParams
+
+if __name__ == "__main__":
+    options = {"max_model_len": 128, "enforce_eager": True, "skip_tokenizer_init": True, "disable_log_stats": False}
+    llm = LLM(sys.argv[1], dtype="float32", speculative_config=json.loads(sys.argv[2]), **options)
+    greedy = SamplingParams(temperature=0, max_tokens=24)
+    (result,) = llm.generate({"prompt_token_ids": json.loads(sys.argv[3])}, greedy)
+    (drafts,) = (metric.value for metric in llm.get_metrics() if metric.name == "vllm:spec_decode_num_draft_tokens")
+    print(json.dumps([result.outputs[0].token_ids, drafts]))
+"""
+
+
+@pytest.mark.parametrize("method", ["ngram", "draft_model", "mtp"])
+def test_speculation_gives_transformers_tokens(tiny, tmp_path, method):
+    """The draft model is an MoE model too. vLLM's CPU kernels are built for heads of 64."""
+    sizes = {"head_dim": 64, "moe_intermediate_size": 64, "eos_token_id": None, "num_nextn_predict_layers": 1}
+    folder, oracle = tiny("glm4_moe", **sizes)
+    add_prediction_layer(folder := shutil.copytree(folder, tmp_path / "model"))
+    speculation = {"method": method, "num_speculative_tokens": 2}
+    speculation |= {
+        "ngram": {"prompt_lookup_max": 2, "prompt_lookup_min": 1},
+        "draft_model": {"model": str(tiny("qwen3_moe", head_dim=64, moe_intermediate_size=64)[0])},
+        "mtp": {},
+    }[method]
+    prompt = oracle.generate(torch.tensor([[5, 6, 7]]), max_new_tokens=40)
+    with Service(folder) as experts:
+        command = [sys.executable, "-c", SPECULATING, folder, json.dumps(speculation), json.dumps(prompt[0].tolist())]
+        settings = SETTINGS | {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "MOE_CLUSTER_ADDRESS": experts.address}
+        printed = subprocess.check_output(command, env=os.environ | settings, text=True)
+        assert pairs_computed(experts)
+    tokens, drafts = json.loads(next(line for line in printed.splitlines() if line.startswith("[[")))
+    assert tokens == oracle.generate(prompt, max_new_tokens=24)[0, -24:].tolist() and drafts

@@ -5,13 +5,11 @@ import shutil
 import pytest
 import torch
 import vllm
-import vllm.platforms
 from safetensors.torch import save_file
-from vllm.config import CUDAGraphMode, LoRAConfig
+from vllm.config import LoRAConfig
 from vllm.model_executor import model_loader
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models import deepseek_v2, gpt_oss
-from vllm.platforms import Platform, PlatformEnum
 
 from moe_cluster import ConfigError, UnavailableError
 from tests.checkpoints import edit_tensors
@@ -41,12 +39,6 @@ def test_a_malformed_address_is_refused(address):
 def test_another_release_of_vllm_is_refused(monkeypatch):
     monkeypatch.setattr(vllm, "__version__", "0.33.0")
     with pytest.raises(ConfigError, match=r"works with vLLM 0\.32, and this is 0\.33\.0"), plugin("local"):
-        pass
-
-
-def test_the_tpu_platform_is_sent_to_torchax(monkeypatch):
-    monkeypatch.setattr(vllm.platforms, "_current_platform", type("Tpu", (Platform,), {"_enum": PlatformEnum.TPU})())
-    with pytest.raises(ConfigError, match=r"moe_cluster\.integrations\.torchax"), plugin("local"):
         pass
 
 
@@ -156,12 +148,10 @@ def test_random_weights_are_taken(tiny):
         assert blocks(model)[0].experts.routed_experts.quant_method.experts.describe().layer(0).router_fingerprint == ""
 
 
-def test_compiled_programs_are_not_shared_with_stock_vllm_nor_captured(tiny, deepseek):
+def test_compiled_programs_are_not_shared_with_stock_vllm(tiny, deepseek):
     with plugin(deepseek.address):
         config = configure(tiny("deepseek_v3")[0])
         stock = config.compute_hash()
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.FULL_AND_PIECEWISE
         with ranks(config):
             model_loader.get_model(vllm_config=config)
-    assert config.compilation_config.cudagraph_mode == CUDAGraphMode.NONE
     assert config.compute_hash() != stock

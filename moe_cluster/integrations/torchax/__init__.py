@@ -2,6 +2,6 @@
 
 from moe_cluster.integrations.torchax.layer import ShardedMoE, place
 from moe_cluster.integrations.torchax.models import shard_model
-from moe_cluster.integrations.torchax.weights import StackedExperts
+from moe_cluster.layer import StackedExperts
 
 __all__ = ["ShardedMoE", "StackedExperts", "place", "shard_model"]

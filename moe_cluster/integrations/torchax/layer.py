@@ -8,11 +8,10 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from moe_cluster.arrays import refusing_gradients
+from moe_cluster.arrays import refusing_gradients, to_host
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.integrations.torchax.compat import torchax
-from moe_cluster.integrations.torchax.weights import StackedExperts, to_host
-from moe_cluster.layer import TopK, make_plan, moe, shard_weights
+from moe_cluster.layer import StackedExperts, TopK
 from moe_cluster.spec import Choices, ComputeDtype, MeshRoles, Routing
 
 
@@ -30,9 +29,9 @@ class ShardedMoE(torch.nn.Module):
         dtype: ComputeDtype | None = None,
     ) -> None:
         super().__init__()
-        spec, host = experts.read(routing, dtype)
-        self.plan = make_plan(spec, mesh, choices, roles)
-        leaves, self._tree = jax.tree.flatten(shard_weights(host, self.plan))
+        sharded = experts.shard(routing, mesh, roles=roles, choices=choices, dtype=dtype)
+        self.plan = sharded.plan
+        leaves, self._tree = jax.tree.flatten(sharded)
         # As buffers they become a jitted program's arguments, and not constants inside it.
         for index, leaf in enumerate(leaves):
             self.register_buffer(f"packed_{index}", torchax.interop.torch_view(leaf))
@@ -63,8 +62,8 @@ class ShardedMoE(torch.nn.Module):
 
     def _run(self, hidden_states: Tensor, routing: jax.Array | TopK) -> Tensor:
         x = self._rows("hidden_states", hidden_states)
-        weights = jax.tree.unflatten(self._tree, torchax.interop.jax_view(list(self._buffers.values())))
-        return torchax.interop.torch_view(moe(x, weights, self.plan, routing).reshape(tuple(hidden_states.shape)))
+        experts = jax.tree.unflatten(self._tree, torchax.interop.jax_view(list(self._buffers.values())))
+        return torchax.interop.torch_view(experts(x, routing).reshape(tuple(hidden_states.shape)))
 
     def _rows(self, name: str, tensor: Tensor) -> jax.Array:
         if not isinstance(tensor, torchax.tensor.Tensor | torchax.view.View) or not tensor.ndim:
@@ -78,5 +77,5 @@ class ShardedMoE(torch.nn.Module):
 
 def place(tensor: Tensor, mesh: Mesh, spec: PartitionSpec = PartitionSpec()) -> Tensor:
     """A torch tensor as a torchax tensor on `mesh`: by default, whole on every device."""
-    array = to_host(tensor)
+    array = to_host("tensor", tensor)
     return torchax.interop.torch_view(jax.device_put(array, NamedSharding(mesh, spec), may_alias=False))

@@ -10,7 +10,7 @@ from moe_cluster.checkpoint.families import BUILT_IN
 from moe_cluster.checkpoint.family import find_family
 from moe_cluster.errors import ConfigError, needs_extra
 from moe_cluster.integrations.torchax.layer import ShardedMoE, place
-from moe_cluster.integrations.torchax.weights import StackedExperts
+from moe_cluster.layer import StackedExperts
 from moe_cluster.spec import Choices, MeshRoles, Routing
 
 
@@ -21,9 +21,12 @@ class _Experts(ShardedMoE):
 
 
 def shard_model(model: Any, mesh: Mesh, *, roles: MeshRoles = MeshRoles(), choices: Choices = Choices()) -> Any:
-    """Moves a transformers model to torchax, in place: its experts sharded over `mesh`, the rest on every device."""
+    """Moves a transformers model to torchax, in place: its experts sharded over `mesh`, the rest on every device.
+
+    Experts that moe-cluster's `from_pretrained` has left with a service stay there.
+    """
     with needs_extra("transformers"):
-        from moe_cluster.integrations.transformers import moe_blocks, replace_experts
+        from moe_cluster.integrations.transformers import RemoteExperts, check_now, moe_blocks, replace_experts
 
     blocks = moe_blocks(model)
     if not blocks:
@@ -48,9 +51,11 @@ def shard_model(model: Any, mesh: Mesh, *, roles: MeshRoles = MeshRoles(), choic
         )
         return _Experts(stacked, Routing(spec.routing.top_k), mesh, roles=roles, choices=choices)
 
-    replace_experts(
-        model, {n: sharded(n, name, getattr(block, "experts", None)) for n, (name, block) in blocks.items()}
-    )
+    found = {layer: (name, getattr(block, "experts", None)) for layer, (name, block) in blocks.items()}
+    own = {layer: one for layer, one in found.items() if not isinstance(one[1], RemoteExperts)}
+    if len(own) < len(found):
+        check_now(model)
+    replace_experts(model, {layer: sharded(layer, *one) for layer, one in own.items()})
     _place_the_rest(model, mesh)
     return model
 

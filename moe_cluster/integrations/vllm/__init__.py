@@ -7,8 +7,11 @@ import os
 import re
 
 from moe_cluster.errors import ConfigError
+from moe_cluster.spec import layer_list
 
 ADDRESS = "MOE_CLUSTER_ADDRESS"
+KEEP_LAYERS = "MOE_CLUSTER_KEEP_LAYERS"
+BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"  # vLLM's other graphs break only at operators that it compiles
 LOCAL = "local"
 SUPPORTED_RELEASE = "0.32"  # the hooks are private, and change between releases
 REQUIREMENT = f"'vllm=={SUPPORTED_RELEASE}.*'"
@@ -22,21 +25,29 @@ def register() -> None:
     if address != LOCAL and not all(re.fullmatch(r"[^\s/]+:\d+", part.strip()) for part in address.split(",")):
         raise ConfigError(f"{ADDRESS} must be HOST:PORT or {LOCAL}; got {address!r}")
     _require_supported_vllm()
+    try:
+        kept = layer_list(listed) if (listed := os.environ.get(KEEP_LAYERS, "").strip()) else ()
+    except ConfigError as error:
+        raise ConfigError(f"{KEEP_LAYERS}: {error}") from None
+    from vllm.platforms import current_platform
+
+    if current_platform.is_cuda_alike():  # before any of vLLM's attention is imported, which reads it
+        os.environ.setdefault(BREAKABLE_GRAPHS, "1")
     from moe_cluster.integrations.vllm import loader, method
 
-    method.install()
-    loader.install(address)
+    if current_platform.is_tpu():
+        from moe_cluster.integrations.vllm import tpu
+
+        tpu.install()
+        method.install(tpu.TpuMethod)
+    else:
+        method.install(method.ClusterMethod)
+    loader.install(address, kept)
 
 
 def _require_supported_vllm() -> None:
     import vllm
-    from vllm.platforms import current_platform
 
-    if current_platform.is_tpu():
-        raise ConfigError(
-            f"vLLM on TPU traces its whole forward into one XLA program, which cannot make a remote call; unset "
-            f"{ADDRESS}, and use moe_cluster.integrations.torchax to run our layer inside that program"
-        )
     if not vllm.__version__.startswith(f"{SUPPORTED_RELEASE}."):
         raise ConfigError(
             f"the moe-cluster plugin works with vLLM {SUPPORTED_RELEASE}, and this is {vllm.__version__}; "

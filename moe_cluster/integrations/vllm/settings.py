@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vllm.config import CUDAGraphMode
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.integrations.vllm import ADDRESS, LOCAL
@@ -18,12 +18,15 @@ def require_supported(config: Any, address: str) -> None:
     refusals = {
         "--enable-lora: its adapters are fused with vLLM's own expert weights": config.lora_config is not None,
         "--enable-eplb: the service places the experts; use `moe-cluster rebalance`": parallel.enable_eplb,
+        "adaptive verification of drafts: it needs full CUDA graphs": (
+            config.speculative_config and config.speculative_config.enable_adaptive_verification
+        ),
         "--prefill-context-parallel-size": parallel.prefill_context_parallel_size > 1,
         f"--all2all-backend {parallel.all2all_backend}: it works only with vLLM's own expert kernels": (
             parallel.all2all_backend not in ("allgather_reducescatter", "naive")
         ),
         f"{ADDRESS}={LOCAL} on {ranks} tensor or data parallel ranks: each would hold every expert; use a server": (
-            address == LOCAL and ranks > 1
+            address == LOCAL and ranks > 1 and not current_platform.is_tpu()
         ),
     }
     for what, refused in refusals.items():
@@ -31,9 +34,14 @@ def require_supported(config: Any, address: str) -> None:
             raise ConfigError(f"the moe-cluster plugin does not support {what}")
 
 
-def adapt_compilation(config: Any) -> None:
-    # Part of the compile cache's key, which would otherwise be stock vLLM's.
-    config.additional_config["moe_cluster"] = True
-    if config.compilation_config.cudagraph_mode != CUDAGraphMode.NONE:
-        log.warning("moe-cluster switches CUDA graphs off: replaying one would skip its calls")
-        config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
+def is_draft(config: Any, model_config: Any, prefix: str) -> bool:
+    """Whether this model only proposes tokens: a draft model, or prediction layers."""
+    speculation = config.speculative_config
+    if speculation is None or model_config is speculation.target_model_config:
+        return False
+    return prefix == "draft_model" or model_config is speculation.draft_model_config
+
+
+def predicts(config: Any) -> bool:
+    """Whether the model's own prediction layers propose tokens."""
+    return config.speculative_config is not None and config.speculative_config.method == "mtp"

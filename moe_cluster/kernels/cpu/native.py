@@ -93,7 +93,7 @@ class NativeKernel:
         projections = (weights.gate or Projection(absent), weights.up, weights.down)
         buffers = [absent if array is None else array for p in projections for array in vars(p).values()]
         formats = (spec.formats.gate, spec.formats.up, spec.formats.down)
-        return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(x.shape, x.dtype))(
+        return jax.ffi.ffi_call(_TARGET, jax.ShapeDtypeStruct(x.shape, x.dtype), vmap_method="sequential")(
             x,
             *routes,
             *buffers,
@@ -119,11 +119,11 @@ def _panels(matrix: Matrix, bias: np.ndarray | None, integers: bool) -> Projecti
     def by_panel(array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, PANEL, array.shape[1]).transpose(0, 2, 1)
 
-    values = np.ascontiguousarray(matrix.values)
+    values = matrix.values.ravel().reshape(matrix.values.shape)  # contiguous, for the view below
     bits = 32 if integers or matrix.format.element == "bfloat16" or matrix.format.per_item == 2 else 8 * values.itemsize
     items = values.view(f"uint{bits}")
     if matrix.format.per_item == 2 and integers:  # as integers.h reads them
-        items = items ^ 0x88888888 if matrix.format.element == "int4" else items
+        items = items ^ np.uint32(0x88888888) if matrix.format.element == "int4" else items
         items = _spread_nibbles(items) | _spread_nibbles(items >> 16) << 4
     elif matrix.format.per_item == 2:
         items = _even_nibbles(items) | _even_nibbles(items >> 4) << 16

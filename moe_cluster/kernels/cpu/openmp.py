@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 _Semaphore = ctypes.c_int64 * 8  # larger than any `sem_t`
+_PAUSE_SOFT = 1  # as in omp.h
 
 
 @functools.cache
@@ -32,9 +33,15 @@ def asleep() -> Iterator[None]:
         runtime.GOMP_parallel_end()
 
 
+def dismiss() -> None:
+    """Ends this thread's team. While there are more such threads than cores, every operation has to wake its own."""
+    if runtime := _runtime():
+        runtime.omp_pause_resource_all(_PAUSE_SOFT)
+
+
 @functools.cache
 def _runtime() -> Any:
     with suppress(AttributeError, OSError):
-        if (process := ctypes.CDLL(None)).GOMP_parallel_start:
+        if (process := ctypes.CDLL(None)).GOMP_parallel_start and process.omp_pause_resource_all:
             return process
     return None

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Float, Float32, UInt16, UInt32
 
-from moe_cluster.formats import MX_BLOCK, NV_BLOCK, Matrix, WeightFormat, round_up
+from moe_cluster.formats import MX_BLOCK, NV_BLOCK, Matrix, WeightFormat, round_up, zero_padded
 from moe_cluster.kernels.contract import Projection
 from moe_cluster.spec import Activations
 
@@ -35,7 +35,9 @@ _BOTH_HALVES = 0x10001
 def pack(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
     values, scales, element = matrix.values, matrix.scales, matrix.format.element
     if matrix.format.per_item == 2:
-        values = _words(values ^ 0x88 if element == "int4" else _RECODE_BYTE[values])
+        values = _words(
+            values ^ 0x88 if element == "int4" else values.__array_namespace__().asarray(_RECODE_BYTE)[values]
+        )
     elif element == "float16":  # which a TPU cannot load
         values = values.view(np.uint16)
     if scales is not None and scales.dtype == np.float16:
@@ -49,16 +51,16 @@ def pack(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
 def _whole_tiles(scales: np.ndarray) -> np.ndarray:
     """XLA would store any other number of rows in an order of its own, and reorder them for the kernel every step."""
     rows = len(scales) if len(scales) <= 2 else round_up(len(scales), 4 if len(scales) <= 4 else 8)
-    return np.pad(scales, ((0, rows - len(scales)), (0, 0)))
+    return zero_padded(scales, (rows, scales.shape[1]))
 
 
 def _words(pairs: np.ndarray) -> np.ndarray:
     """Nibble `q` of a word's two halves holds a pair of neighbours from quarter `q` of the inputs."""
     quarters = pairs.reshape(len(pairs), 4, -1)
-    words = np.zeros(quarters[:, 0].shape, np.uint32)
+    words: np.ndarray = np.zeros(quarters[:, 0].shape, np.uint32)
     for quarter in range(4):
         pair = quarters[:, quarter].astype(np.uint32)
-        words |= (pair & 15 | pair >> 4 << 16) << 4 * quarter
+        words = words | (pair & 15 | pair >> 4 << 16) << 4 * quarter
     return words
 
 
