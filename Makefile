@@ -74,6 +74,9 @@ bench: $(READY) .venv-vllm/.kernels-ready peers
 	$(BIN)/python -m benchmarks.layer.quantised
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.model
+	$(BIN)/python -m benchmarks.engines.compiled
+	$(BIN)/python -m benchmarks.engines.waiting
+	$(BIN)/python -m benchmarks.engines.chat
 	$(BIN)/python -m benchmarks.service.round_trip
 	$(BIN)/python -m benchmarks.service.overhead
 	$(BIN)/python -m benchmarks.service.convoys

@@ -1,0 +1,1 @@
+"""What an engine gains or pays by each way of calling the experts."""
