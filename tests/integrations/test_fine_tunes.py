@@ -110,7 +110,7 @@ def test_another_adapter_on_the_service_is_refused(base, tmp_path):
 def test_a_state_dict_with_experts_is_refused(base, experts):
     model = from_pretrained(base, experts)
     model.load_state_dict(model.state_dict())
-    with pytest.raises(ConfigError, match="not in this process"):
+    with pytest.raises(ConfigError, match="cannot be changed from this process"):
         model.load_state_dict(tiny_model("qwen2_moe").state_dict(), strict=False)
 
 
