@@ -98,7 +98,8 @@ class Host:
         from moe_cluster.runtime.host import Runtime
 
         model = _fetch(stored.reference)
-        choices = replace(options.choices, cores=numa.settle(seat) if jax.default_backend() == "cpu" else None)
+        share = numa.settle(seat) if jax.default_backend() == "cpu" else None
+        choices = replace(options.choices, cores=options.choices.cores or share)
         self._runtime = runtime = Runtime(model, replace(options, choices=choices, hosts_on_machine=seat.hosts))
         runtime.require_room(moves=True)
         self._devices = runtime.sharding.mesh.local_devices

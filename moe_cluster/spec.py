@@ -296,6 +296,8 @@ class Choices:
     activations: Activations | None = None  # rows are rounded to this, for the hardware's 8-bit multipliers
 
     def __post_init__(self) -> None:
+        if self.cores is not None:
+            require_positive(threads=self.cores)
         if self.activations is not None:
             require_one_of("activations", self.activations, Activations)
         if self.kernel not in ("auto", "pallas", "triton", "xla", "cpu") and not self.kernel.startswith("cpu:"):

@@ -22,7 +22,7 @@ arm)
         micromamba create --quiet --yes --prefix "$work/python" --platform linux-aarch64 --channel conda-forge python=3.11
         "$root/.venv/bin/pip" install --quiet --upgrade --target "$work/python/lib/python3.11/site-packages" \
             --python-version 3.11 --platform=manylinux{_2_28,_2_27,2014}_aarch64 --only-binary :all: --constraint constraints.txt \
-            fsspec grpcio huggingface_hub hypothesis jax jaxtyping protobuf psutil pytest pytest-timeout pytest-xdist setuptools tqdm
+            fsspec grpcio huggingface_hub hypothesis jax jaxtyping joblib protobuf psutil pytest pytest-timeout pytest-xdist setuptools tqdm
         touch "$work/.ready"
     fi
     python=(qemu-aarch64 -L /usr/aarch64-linux-gnu "$work/python/bin/python3.11")
@@ -61,4 +61,4 @@ esac
 CC=$compiler CXX=$compiler LDSHARED="$compiler -shared" LDCXXSHARED="$compiler -shared" "${python[@]}" setup.py --quiet build_ext --inplace
 # The tests would skip a build that is missing.
 "${python[@]}" -c 'import sys; from moe_cluster.kernels.cpu import native; assert {*sys.argv[1:]} <= {*native.instruction_sets()}' $builds
-"${python[@]}" -m pytest -q -m '' -k "(cpu:${builds// / or cpu:}) and not emulated" tests/kernels/test_contract.py tests/kernels/test_rounded.py
+"${python[@]}" -m pytest -q -m '' -k "(cpu:${builds// / or cpu:}) and not emulated" tests/kernels/test_{contract,rounded,accuracy}.py

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int32
 from moe_cluster.errors import InvalidArgumentError
 from moe_cluster.formats import round_up
 from moe_cluster.kernels.contract import NOT_HERE, ExpertWeights, LayerWeights, Routes
+from moe_cluster.kernels.cpu import native
 from moe_cluster.layer import forms
 from moe_cluster.layer.all_to_all import all_to_all_experts
 from moe_cluster.layer.copies import spread
@@ -118,7 +119,7 @@ def _device_step(
         with jax.named_scope("shared_expert"):
             gates = jnp.ones(real.shape, jnp.float32)
             if (gate := weights.router.shared_gate) is not None:
-                gates = _on_rows(lambda rows: jax.nn.sigmoid(project(rows, gate)), x, plan)
+                gates = _shared_gates(x, gate, plan)
             if plan.spec.shared_scale != 1:
                 gates = gates * plan.spec.shared_scale
             everyone = Routes(jnp.where(real, jnp.int32(0), NOT_HERE), gates)
@@ -161,14 +162,30 @@ def _route(
         logits = project(rows, router.weight)
         return from_logits(logits if router.bias is None else logits + router.bias)
 
-    if not isinstance(routing, TopK):
+    if not isinstance(routing, TopK) and (kernel := _native_router(plan)):
+        given, weight = (x, router.weight) if routing is None else (routing.astype(jnp.float32), None)
+        routing = TopK(*kernel.route(given, plan.spec.routing, weight, router.bias, router.selection_bias))
+    elif not isinstance(routing, TopK):
         routing = _on_rows(from_tokens, x, plan) if routing is None else _on_rows(from_logits, routing, plan)
     used = real & (routing.ids >= 0) & (routing.ids < plan.spec.num_experts)
     if weights.placement is None:
         slots = weights.slot_of_expert[jnp.where(used, routing.ids, 0)]
     else:
-        slots = spread(jnp.where(used, routing.ids, -1), weights.placement, index_along(plan.roles.attn_data, plan))
+        shard = index_along(plan.roles.attn_data, plan)
+        slots = spread(jnp.where(used, routing.ids, -1), weights.placement, weights.slot_of_expert, shard)
     return routing, Routes(jnp.where(used, slots, NOT_HERE), jnp.where(used, routing.weights.astype(jnp.float32), 0))
+
+
+def _shared_gates(x: Float[Array, "t H"], weight: Float[Array, "H 1"], plan: Plan) -> Float[Array, "t 1"]:
+    if kernel := _native_router(plan):
+        return kernel.route(x, native.SHARED_GATE, weight)[1]
+    return _on_rows(lambda rows: jax.nn.sigmoid(project(rows, weight)), x, plan)
+
+
+def _native_router(plan: Plan) -> native.NativeKernel | None:
+    """A deterministic plan routes as a whole step does, so that either may answer."""
+    is_wanted = plan.deterministic and native.can_route(plan.spec.routing)
+    return plan.kernel if is_wanted and isinstance(plan.kernel, native.NativeKernel) else None
 
 
 def _on_rows(function: Callable[[Array], Result], rows: Array, plan: Plan) -> Result:

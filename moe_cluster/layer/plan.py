@@ -43,6 +43,7 @@ class Plan:
     spare_slots: int = 0  # on each device, for copies of hot experts
     deterministic: bool = False
     fp8_dispatch: bool = False
+    cores: int | None = None  # that this process's CPU devices share
 
     def __post_init__(self) -> None:
         if not isinstance(self.spare_slots, int) or self.spare_slots < 0:
@@ -133,7 +134,8 @@ def make_plan(
     choices = choices.pinned(first.platform)
     backend, exchange = layout.choose_path(choices.backend, choices.exchange, _shape(mesh, roles))
     local_devices = sum(device.process_index == first.process_index for device in mesh.devices.flat)
-    threads = max(1, (choices.cores or layout.usable_cores()) // local_devices)
+    cores = choices.cores or layout.usable_cores()
+    threads = max(1, cores // local_devices)
     name = "pallas" if backend == "fused_ep" and choices.kernel == "auto" else choices.kernel
     kernel = select_kernel(name, first.platform, threads)
     experts = [spec.experts, *([spec.shared] if spec.shared else [])]
@@ -144,9 +146,10 @@ def make_plan(
         kernel = XlaKernel()
     if choices.deterministic and isinstance(kernel, XlaKernel):
         kernel = XlaKernel(tile_rows=_PINNED_TILE_ROWS)
-    plan = Plan(spec, mesh, roles, backend, exchange, kernel, spare_slots, choices.deterministic, choices.fp8_dispatch)
+    rounding = choices.deterministic, choices.fp8_dispatch
+    plan = Plan(spec, mesh, roles, backend, exchange, kernel, spare_slots, *rounding, cores)
     if plan.interpreted:
-        check_interpreter_threads(mesh.size, layout.usable_cores())
+        check_interpreter_threads(mesh.size, layout.visible_cores())
         log.warning("there is no TPU, so %s runs in Pallas's interpreter: very slowly, and for checking only", backend)
     return round_activations([plan], choices.activations)[0]
 

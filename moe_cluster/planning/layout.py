@@ -25,6 +25,14 @@ class ServiceLayout:
 
 
 def usable_cores() -> int:
+    """A container's quota counts too: threads past it would be stopped in the middle of a step."""
+    import joblib
+
+    return int(joblib.cpu_count())
+
+
+def visible_cores() -> int:
+    """By which XLA sizes its own pool of threads."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 

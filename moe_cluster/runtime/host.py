@@ -43,6 +43,7 @@ class Runtime:
         # By layer. The quickest runner comes first, and the last one is XLA's.
         self.runners: dict[int, list[Runner]] = {}
         self.whole_steps: dict[int, WholeStep] = {}  # for the layers that have one
+        self._skips_exchange = options.choices.exchange == "auto"  # One that was asked for by name is used.
         self._swaps = Swaps(self.weights, options.move_seconds)
         self._staging: Staging | None = None
 
@@ -124,7 +125,7 @@ class Runtime:
 
     def compiled_dtypes(self, layer: int) -> Sequence[np.dtype | None]:
         """Of the rows for which a service compiles programs. A whole step casts its own."""
-        return [None] if has_whole_step(self.sharding.plans[layer]) else ROW_DTYPES
+        return [None] if self.sharding.mesh.size == 1 and has_whole_step(self.sharding.plans[layer]) else ROW_DTYPES
 
     def runners_on(self, layer: int, bucket: int, path: Path) -> list[Runner]:
         """The layer's runners as they would be if `path` served `bucket`."""
@@ -134,7 +135,9 @@ class Runtime:
     def _make_runners(self, layer: int) -> None:
         weights, plan = self.weights.layers[layer].weights, self.sharding.plans[layer]
         runners: list[Runner] = [XlaRunner(weights, self._transfers, self.programs, self.paths)]
-        if native := whole_step(weights, plan):
-            runners.insert(0, WholeStepRunner(native))
+        is_lone = plan.mesh.size == 1
+        if (is_lone or self._skips_exchange) and (native := whole_step(weights, plan)):
             self.whole_steps[layer] = native
+            if is_lone:  # A service's CPU devices rehearse a slice, so they take the path that one does.
+                runners.insert(0, WholeStepRunner(native))
         self.runners[layer] = runners

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 from tqdm import tqdm
 
-from moe_cluster.arrays import is_torchax, is_traced, like, refusing_gradients, through_torchax
+from moe_cluster.arrays import FLOATS, is_torchax, is_traced, like, refusing_gradients, through_torchax
 from moe_cluster.calls import Call, Description, Inputs, check_call
 from moe_cluster.checkpoint import Model, ModelOptions, open_model
 from moe_cluster.errors import CancelledError
@@ -27,6 +27,7 @@ from moe_cluster.traced import TracedCall
 from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
 from moe_cluster.wire.passes import LONGEST_WAIT_SECONDS, PassCall, Passes
 from moe_cluster.wire.rows import bad_value
+from moe_cluster.wire.rows import cast as cast_rows
 from moe_cluster.wire.steps import Step, shard_rows
 
 Weights = dict[int, LayerWeights[jax.Array]]  # by layer
@@ -230,11 +231,14 @@ class LocalExperts:
 
     def _forward(self, layer: int, x: Any, router_logits: Any, topk_ids: Any, topk_weights: Any) -> Any:
         largest = self._description.buckets[-1]
-        if router_logits is None and type(layer) is int and (native := self.runtime.whole_steps.get(layer)):
-            y = try_forward(native, largest, x, topk_ids, topk_weights)
-            if y is not None:
-                return refusing_gradients(y, x, topk_weights)
+        native = self.runtime.whole_steps.get(layer) if type(layer) is int else None
+        if native and (y := try_forward(native, largest, x, router_logits, topk_ids, topk_weights)) is not None:
+            return refusing_gradients(y, x, router_logits, topk_weights)
         call = check_call(self._description.layer(layer), Inputs.of(x, router_logits, topk_ids, topk_weights))
+        if native and 0 < call.tokens <= largest:
+            rows, *routing = call.arrays
+            if done := native.run(call.source, [cast_rows(rows, FLOATS[native.spec.dtype]), *routing]):
+                return like(x, router_logits, topk_weights)(cast_rows(done[0], rows.dtype))
         y = np.empty(call.arrays[0].shape, call.arrays[0].dtype)
         for first in range(0, call.tokens, largest):
             self._run(call, first, y[first : first + largest])
@@ -269,6 +273,7 @@ def load(
     backend: str = "auto",
     exchange: str = "auto",
     kernel: str = "auto",
+    threads: int | None = None,
     max_batch_tokens: int = RuntimeOptions.max_batch_tokens,
     deterministic: bool = False,
     fp8_dispatch: bool = False,
@@ -278,6 +283,6 @@ def load(
     chosen, merged = None if layers is None else tuple(layers), None if adapter is None else os.fspath(adapter)
     options = ModelOptions(chosen, dtype, quantize, load_format, revision, token, merged)
     shape = MeshShape.parse(mesh) if isinstance(mesh, str) else mesh
-    choices = Choices(backend, exchange, kernel, None, deterministic, fp8_dispatch, activations)
+    choices = Choices(backend, exchange, kernel, threads, deterministic, fp8_dispatch, activations)
     runtime = RuntimeOptions(shape, choices, max_batch_tokens)
     return LocalExperts(os.fspath(model), options, runtime)

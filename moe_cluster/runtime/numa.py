@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from moe_cluster.planning.layout import usable_cores
+from moe_cluster.planning.layout import usable_cores, visible_cores
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +45,14 @@ def share_of(seat: Seat, nodes: Sequence[frozenset[int]]) -> CoreShare:
 def settle(seat: Seat, folder: Path = _NODES) -> int:
     """Pins this process, if the machine has several nodes. Returns how many cores it should use."""
     nodes = read_nodes(folder, os.sched_getaffinity(0)) if folder.exists() else []
+    quota = max(1, usable_cores() // seat.hosts)
     if len(nodes) < 2:
-        return max(1, usable_cores() // seat.hosts)
+        return quota
     if seat.hosts < len(nodes) and not seat.number:
         log.warning("this machine has %d NUMA nodes: with as many hosts, each would read only its own", len(nodes))
     share = share_of(seat, nodes)
+    cores = min(share.cores, quota) if usable_cores() < visible_cores() else share.cores
     for thread in os.listdir("/proc/self/task"):
         with suppress(ProcessLookupError):  # It has ended meanwhile.
             os.sched_setaffinity(int(thread), share.cpus)
-    return share.cores
+    return cores

@@ -1,6 +1,7 @@
 """The two ways to compute a step, behind one interface. A runner belongs to one layer's resident weights."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
@@ -76,13 +77,15 @@ class WholeStepRunner:
 
 
 def has_whole_step(plan: Plan) -> bool:
-    """Only a layer on one CPU device does. A deterministic one does not: it must compute in one way."""
-    is_native = isinstance(plan.kernel, NativeKernel) and plan.mesh.size == 1
-    return is_native and not plan.deterministic and WholeStep.covers(plan.spec)
+    """Whether one native call can stand in for the program. It rounds nothing between devices, and uses no copies."""
+    needs_exchange = plan.deterministic or plan.fp8_dispatch or plan.has_copies or plan.mesh.is_multi_process
+    is_native = isinstance(plan.kernel, NativeKernel) and WholeStep.covers(plan.spec)
+    return is_native and (plan.mesh.size == 1 or not needs_exchange)
 
 
 def whole_step(weights: LayerWeights[jax.Array], plan: Plan) -> WholeStep | None:
     if not has_whole_step(plan):
         return None
     assert isinstance(plan.kernel, NativeKernel)
-    return WholeStep(plan.spec, plan.kernel, jax.block_until_ready(weights))
+    kernel = replace(plan.kernel, threads=plan.cores or plan.kernel.threads)
+    return WholeStep(plan.spec, kernel, jax.block_until_ready(weights))

@@ -76,6 +76,7 @@ class ServiceConfig:
     tpu: Slice | None = _hosts(None, Slice.parse, "CHIP:TOPOLOGY", "a whole slice of that cluster, as v6e:4x4")
     platform: str | None = _hosts(None, ("cpu", "tpu", "cuda"), help="default: tpu with --tpu, else cpu")
     kernel: str = _hosts("auto", str, "KERNEL", "auto, xla, pallas, triton, cpu or cpu:INSTRUCTION_SET")
+    threads: int | None = _hosts(None, _count, "N", "of each host's CPU kernel; default: its share of the cores")
     deterministic: bool = _hosts(False, _truth, help="a token's bits do not depend on what shares its step")
     fp8_dispatch: bool = _hosts(False, _truth, help="round rows to FP8 on their way to other devices' experts")
     cache_dir: File | None = _hosts(None, str, "DIR", "for compiled programs and tuning; all hosts must see the same")
@@ -131,7 +132,7 @@ class ServiceConfig:
     @property
     def choices(self) -> Choices:
         rounding = self.deterministic, self.fp8_dispatch, self.activations
-        return Choices(self.backend, self.exchange, self.kernel, None, *rounding)
+        return Choices(self.backend, self.exchange, self.kernel, self.threads, *rounding)
 
     def _conflicts(self) -> dict[str, object]:
         """Each error message, and whether these settings deserve it."""
@@ -153,6 +154,7 @@ class ServiceConfig:
             "--devices-per-host is for the CPU platform: a TPU or GPU host uses all of its own": (
                 self.devices_per_host and platform != "cpu"
             ),
+            "--threads is for the CPU platform": self.threads and platform != "cpu",
             f"one machine's {platform} devices make one host: leave out --hosts": (
                 one_machines_chips and (self.hosts or 1) > 1
             ),

@@ -11,6 +11,8 @@ from moe_cluster.errors import CheckpointError, ConfigError, InternalError
 from moe_cluster.formats import MXFP4, WeightFormat
 from moe_cluster.layer import Choices, shard_weights
 from moe_cluster.layer.copies import spread
+from moe_cluster.planning.shares import device_load
+from moe_cluster.planning.slots import default_placement, slot_of_expert
 from moe_cluster.wire.steps import Step
 from tests import reference
 from tests.balancing.hosts import MemoryModel, run_step, start_runtime
@@ -122,8 +124,29 @@ def test_a_bad_placement_is_refused(spare_slots, placement, cause):
         shard_weights(random_layer(plan.spec), replace(plan, spare_slots=spare_slots), np.array(placement))
 
 
+def choose(ids, placement, shard):
+    return jax.jit(spread)(ids, placement, slot_of_expert(placement.ravel(), placement.max() + 1), shard)
+
+
+@pytest.mark.parametrize("copies", [0, 1, 3, 8])
+def test_among_many_experts_a_step_evens_out_as_the_planner_expects_and_in_little_memory(copies):
+    rng, placement = np.random.default_rng(copies), default_placement(2560, 4, spare_slots=2).reshape(4, -1)
+    hot = [700, 700, 1300, 0, 0, 1, 700, 0]  # none on its own device
+    for place, expert in enumerate(hot[:copies]):
+        placement[[0, 2, 0, 1, 2, 1, 3, 3][place], -1 - [0, 0, 1, 0, 1, 1, 0, 1][place]] = expert
+    ids = np.stack([rng.choice([-1, *hot], 900), rng.integers(1400, 2560, 900)], axis=1)
+
+    slots = np.asarray(choose(ids, placement, 0))
+
+    assert np.array_equal(np.where(slots < 0, -1, placement.ravel()[slots]), ids)
+    expected = device_load(placement, np.bincount(ids[ids >= 0], minlength=2560))
+    np.testing.assert_allclose(np.bincount(slots[slots >= 0] // placement.shape[1]), expected, atol=3)
+    program = jax.make_jaxpr(spread)(ids, placement, np.zeros(2560, np.int32), 0)
+    assert max(value.aval.size for step in program.eqns for value in step.outvars) < 2560 * 16
+
+
 def test_a_hot_experts_tokens_go_where_there_is_room_in_this_step():
-    placement, choose = np.array([[0, 1, -1], [2, 0, 3]]), jax.jit(spread)
+    placement = np.array([[0, 1, -1], [2, 0, 3]])
     for other, wanted in ((1, [10, 20, 0, 0, 30, 0]), (2, [30, 0, 0, 20, 10, 0])):
         ids = np.array([[0, other]] * 20 + [[-1, 0]] * 20)
         slots = np.asarray(choose(ids, placement, 0))

@@ -30,7 +30,7 @@ X = np.random.default_rng(0).normal(size=(13, 64)).astype(np.float32)
 
 def check(folder, model, mesh="data=1"):
     blocks = moe_blocks(model)
-    with moe_cluster.load(folder, mesh=mesh) as experts:
+    with moe_cluster.load(folder, mesh=mesh, exchange="all_to_all") as experts:  # XLA's path, on several devices
         assert [info.layer for info in experts.describe().layers] == list(blocks)
         for layer, block in blocks.items():
             assert row_error(experts.forward(layer, X), block_output(block, X)) < 1e-4

@@ -1,10 +1,10 @@
-"""The native step for a lone CPU device, against the reference that XLA's program is held to."""
+"""The native step for one process's CPU devices, against the reference that XLA's program is held to."""
 
 import numpy as np
 import pytest
 
 from moe_cluster.kernels.cpu import native
-from moe_cluster.layer import Choices, shard_weights
+from moe_cluster.layer import Choices, moe, shard_weights
 from moe_cluster.runtime.runners import whole_step
 from moe_cluster.spec import Activation, ExpertSpec, Formats, Routing
 from tests import reference
@@ -82,6 +82,37 @@ def test_a_row_that_overflows_spoils_only_itself(rule):
     assert load.sum() == 3 * rule.top_k
 
 
-def test_it_is_only_for_one_native_device_that_need_not_be_deterministic():
-    others = ("attn_dp=2", Choices()), ("attn_dp=1", Choices(kernel="xla")), ("attn_dp=1", Choices(deterministic=True))
-    assert not any(whole_step(None, plan_on(mesh, layer_spec(), choices)) for mesh, choices in others)
+@pytest.mark.parametrize(
+    ("mesh", "backend"),
+    [("attn_dp=4", "gmm_ep"), ("data=2,model=2", "gmm_ep"), ("attn_dp=2,model=2", "gmm_ep"), ("expert=2", "gmm_tp")],
+)
+def test_it_sums_over_the_devices_of_one_process(mesh, backend):
+    spec = layer_spec(num_experts=7, experts=ExpertSpec(150, bias=True), shared=ExpertSpec(70, bias=True))
+    host, plan, x = random_layer(spec), plan_on(mesh, spec, Choices(backend)), random_tokens(19, spec)
+    y, load = whole_step(shard_weights(host, plan), plan).run("router", [x])
+    assert reference.row_error(y, reference.layer(x, host, spec)) < 1e-4
+    assert load.sum() == 19 * spec.routing.top_k
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("rule", [RULES[1], RULES[4]], ids=str)
+def test_a_deterministic_one_has_the_bits_of_xlas_program_whatever_shares_it(rule, dtype):
+    spec = layer_spec(num_experts=44, routing=rule, dtype=dtype, shared=ExpertSpec(40), shared_gate=True)
+    plan, x = plan_on("attn_dp=1", spec, Choices(deterministic=True)), random_tokens(19, spec)
+    weights = shard_weights(random_layer(spec), plan)
+    logits = np.random.default_rng(0).standard_normal((19, 44), np.float32)
+    step = whole_step(weights, plan)
+    for source, arrays in (("router", [x]), ("logits", [x, logits])):
+        whole = step.run(source, arrays)[0]
+        np.testing.assert_array_equal(whole, moe(x, weights, plan, *arrays[1:]))
+        alone = [step.run(source, [array[[token]] for array in arrays])[0] for token in range(19)]
+        np.testing.assert_array_equal(whole, np.concatenate(alone))
+
+
+@pytest.mark.parametrize(
+    ("mesh", "choices"),
+    [("attn_dp=1", {"kernel": "xla"}), ("attn_dp=2", {"deterministic": True}), ("attn_dp=2", {"fp8_dispatch": True})],
+    ids=str,
+)
+def test_it_does_not_stand_in_for_a_program_that_computes_otherwise(mesh, choices):
+    assert whole_step(None, plan_on(mesh, layer_spec(), Choices(**choices))) is None

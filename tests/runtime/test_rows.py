@@ -26,7 +26,10 @@ IDS, WEIGHTS = np.tile(np.int32([0, 5, -1]), (13, 1)), np.full((13, 3), 0.5, np.
 @pytest.fixture(scope="module", params=["attn_dp=1", "attn_dp=2,model=2"])
 def experts(request, tmp_path_factory):
     write_tiny("deepseek_v3", folder := tmp_path_factory.mktemp("model"))
-    return moe_cluster.load(folder, [1], mesh=request.param, dtype="bfloat16", max_batch_tokens=16)
+    # A named exchange keeps several devices on XLA's path.
+    return moe_cluster.load(
+        folder, [1], mesh=request.param, exchange="all_to_all", dtype="bfloat16", max_batch_tokens=16
+    )
 
 
 def changed(array, index, value):

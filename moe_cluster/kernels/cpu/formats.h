@@ -24,6 +24,7 @@ struct Float32 : Layout<1, 4> {
 };
 
 struct Float16 : Layout<1, 2> {
+  static constexpr bool kCostly = kLanes < 8;  // Wider builds have an instruction for it.
   static MOE_INLINE Floats at(const uint8_t* vector, int) { return from_float16(load<Halves>(vector)); }
 };
 
@@ -39,47 +40,69 @@ struct Bfloat16 : Layout<2, 4> {
   }
 };
 
-struct Fp8 : Layout<1, 1> {
-  static constexpr float kUnit = 256;  // e4m3's bits, placed in a float16, are 2^8 too small
-  static MOE_INLINE Floats at(const uint8_t* vector, int) {
-    return from_float16(load_int8_as_halves(vector) << 7 & 0xbf80);
+// e4m3's bits, placed in a float16, are 2^8 too small.
+struct Fp8 : Layout<2, 2> {
+  static constexpr float kUnit = 256;
+
+  // A step's inputs for `Outputs` outputs, as `Float16` reads them. CPUs convert those from memory far quicker than from
+  // a register.
+  template <int Outputs>
+  static MOE_INLINE void stage(const uint8_t* step, uint16_t (&staged)[2][Outputs]) {
+    MOE_UNROLL for (int at = 0; at < Outputs; at += 2 * kLanes) {
+      const UnsignedShorts two = load<UnsignedShorts>(step + 2 * at);
+      store(staged[0] + at, (UnsignedShorts)((Shorts)(two << 8) >> 1) & 0xbf80);
+      store(staged[1] + at, (UnsignedShorts)((Shorts)two >> 1) & 0xbf80);
+    }
+    asm("" : "+m"(staged));
   }
 };
 
-struct Int8 : Layout<1, 1> {
+// These two are for blocks that are no multiple of 8. Each step is one input.
+struct LoneFp8 : Layout<1, 1> {
+  static constexpr float kUnit = Fp8::kUnit;
+  static MOE_INLINE Floats at(const uint8_t* vector, int) { return from_float16(load_int8_as_halves(vector) << 7 & 0xbf80); }
+};
+
+struct LoneInt8 : Layout<1, 1> {
   static MOE_INLINE Floats at(const uint8_t* vector, int) { return to_floats(load_int8(vector)); }
 };
 
-// A word's lower half holds the even inputs, and its upper half the odd ones.
+struct Int8 : Layout<4, 4> {
+  static constexpr float kUnit = 0x1p-24f;  // the value, in the top byte
+  static MOE_INLINE Floats at(const uint8_t* vector, int i) { return to_floats(byte_on_top(load<Words>(vector), i)); }
+};
+
+// A word's low nibbles hold four inputs, and its high ones the next four.
+MOE_INLINE Words nibbles(Words stored, int part) { return stored >> 4 * part & 0x0f0f0f0f; }
+
 struct Fp4 : Layout<8, 4> {
   static constexpr float kUnit = 0x1p-25f;  // twice the value, in the top byte
   static MOE_INLINE Floats at(const uint8_t* vector, int i) {
-    const int nibble = i / 2 + i % 2 * 4;
-    return to_floats(byte_on_top(twice_e2m1<0>(load<Words>(vector) >> (nibble % 2 * 4) & 0x0f0f0f0f), nibble / 2));
+    return to_floats(byte_on_top(twice_e2m1<0>(nibbles(load<Words>(vector), i / 4)), i % 4));
   }
 };
 
-// In the same order.
+// A nibble holds its value plus 8.
 struct Int4 : Layout<8, 4> {
   static constexpr float kUnit = 0x1p-28f;  // the value, in the top nibble
   static MOE_INLINE Floats at(const uint8_t* vector, int i) {
-    const int nibble = i / 2 + i % 2 * 4;
-    return to_floats(byte_on_top(load<Words>(vector) << (4 - nibble % 2 * 4) & 0xf0f0f0f0, nibble / 2));
+    return to_floats(byte_on_top((load<Words>(vector) ^ 0x88888888) << (4 - i / 4 * 4) & 0xf0f0f0f0, i % 4));
   }
 };
 
 constexpr int scale_bytes(Scale kind) { return kind == Scale::kFloat32 ? 4 : kind >= Scale::kE4m3 ? 1 : 2; }
 
-// One block's scales for a panel, each times `unit`.
-MOE_INLINE void decode_scales(Scale kind, const uint8_t* from, float unit, float* to) {
+// The scales of some blocks for a panel, each times `unit`.
+MOE_INLINE void decode_scales(Scale kind, const uint8_t* from, float unit, float* to, int blocks = 1) {
 #define MOE_EACH(value) \
-  MOE_UNROLL for (int at = 0; at < kPanel; at += kLanes) store(to + at, value); \
+  for (int first = 0; first < blocks * kPanel; first += kPanel) \
+    MOE_UNROLL for (int column = 0, at = first; column < kPanel; column += kLanes, at += kLanes) store(to + at, value); \
   break
   switch (kind) {
     case Scale::kFloat32: MOE_EACH(load<Floats>(from + 4 * at) * unit);
     case Scale::kFloat16: MOE_EACH(from_float16(load<Halves>(from + 2 * at)) * unit);
     case Scale::kBfloat16: MOE_EACH(from_bfloat16(load<Halves>(from + 2 * at)) * unit);
-    case Scale::kE4m3: MOE_EACH(Fp8::at(from + at, 0) * (Fp8::kUnit * unit));
+    case Scale::kE4m3: MOE_EACH(LoneFp8::at(from + at, 0) * (Fp8::kUnit * unit));
     case Scale::kE8m0: MOE_EACH((Floats)(((Words)load_int8(from + at) & 0xff) << 23) * unit);
   }
 #undef MOE_EACH
@@ -87,11 +110,15 @@ MOE_INLINE void decode_scales(Scale kind, const uint8_t* from, float unit, float
 
 // For the instruction that multiplies bfloat16 in pairs. `pair` gives inputs 2p and 2p + 1, which bfloat16 holds exactly.
 template <class Format>
-struct Pairs : Format {
-  static constexpr int kInputs = 2, kStepBytes = 2 * Format::kStepBytes;
+struct Pairs;
+
+template <>
+struct Pairs<Fp8> : Fp8 {
   static constexpr bool kPairs = true;
   static MOE_INLINE Words pair(const uint8_t* vector, int) {
-    return (Words)Format::at(vector, 0) >> 16 | (Words)Format::at(vector + Format::kStepBytes, 0);
+    typedef int16_t Signed __attribute__((vector_size(2 * kLanes)));
+    const auto value = [](Halves on_top) { return (Words)from_float16((Halves)((Signed)on_top >> 1) & 0xbf80); };
+    return value(load<Halves>(vector) << 8) >> 16 | value(load<Halves>(vector));
   }
 };
 
@@ -99,23 +126,6 @@ template <>
 struct Pairs<Bfloat16> : Bfloat16 {
   static constexpr bool kPairs = true;
   static MOE_INLINE Words pair(const uint8_t* vector, int) { return load<Words>(vector); }
-};
-
-template <>
-struct Pairs<Int4> : Int4 {
-  static constexpr bool kPairs = true;
-  static MOE_INLINE Words pair(const uint8_t* vector, int p) { return (Words)at(vector, 2 * p) >> 16 | (Words)at(vector, 2 * p + 1); }
-};
-
-template <>
-struct Pairs<Fp4> : Fp4 {
-  static constexpr bool kPairs = true;
-#if defined(MOE_AVX512)
-  static constexpr float kUnit = 1;
-  static MOE_INLINE Words pair(const uint8_t* vector, int p) { return e2m1_as_bfloat16(load<Words>(vector) >> 4 * p); }
-#else
-  static MOE_INLINE Words pair(const uint8_t* vector, int p) { return (Words)at(vector, 2 * p) >> 16 | (Words)at(vector, 2 * p + 1); }
-#endif
 };
 
 }  // namespace

@@ -1,11 +1,16 @@
-// Rows rounded to int8, and the integer dot products that multiply them by 4-bit and 8-bit weights.
+// Rows as integers, and the dot products that multiply them by 4-bit and 8-bit weights.
 //
 // A row is a run of blocks of at most 32 inputs, each with a scale of its own. A block's products are summed exactly, in
 // integers, so every instruction set and tile shape gives the same sum.
+//
+// In `Form::kShorts` a block's scale is a power of two. So every bfloat16 value down to a 128th of the block's largest
+// is held exactly, and a smaller one to within a 32,768th of the largest. A block with many such small values has
+// an outlier, which the weights may ignore. It keeps its bfloat16 bits, and is multiplied as floats.
 #pragma once
 
-#include "job.h"
-#include "vectors.h"
+#include <type_traits>
+
+#include "formats.h"
 
 namespace moe {
 namespace {
@@ -14,7 +19,10 @@ namespace {
 struct BlockHead {
   float scale;
   uint32_t start;  // What the sum starts from. It cancels the offset that makes the weights unsigned.
+  uint32_t sum;    // of its values, in the form of `start`
 };
+
+constexpr uint32_t kLeftAsFloats = 0x80000000;  // a scale of -0, so that the integer sum adds nothing
 
 // Four unsigned bytes of weights meet four signed bytes of a row in each word.
 //
@@ -23,6 +31,9 @@ struct BlockHead {
 struct Quads {
   static constexpr int kInputs = 4, kValueBytes = 1;
   static MOE_INLINE Words dot(Words sums, Words weights, Words row) { return dot_quads(sums, weights, row); }
+  // A small whole number for each output, and its product with a block's sum.
+  static MOE_INLINE Words factor(Ints number) { return kWideDot ? (Words)number : ((Words)number & 0xffff) | (Words)number << 16; }
+  static MOE_INLINE Words times(Words factor, Words sum) { return kWideDot ? factor * sum : (Words)((UnsignedShorts)factor * (UnsignedShorts)sum); }
   static MOE_INLINE Ints total(Words sums) { return kWideDot ? (Ints)sums : (Ints)dot_twos(Words{}, sums, Words{} + 0x10001); }
 };
 
@@ -30,6 +41,8 @@ struct Quads {
 struct Twos {
   static constexpr int kInputs = 2, kValueBytes = 2;
   static MOE_INLINE Words dot(Words sums, Words weights, Words row) { return dot_twos(sums, weights, row); }
+  static MOE_INLINE Words factor(Ints number) { return (Words)number; }
+  static MOE_INLINE Words times(Words factor, Words sum) { return factor * sum; }
   static MOE_INLINE Ints total(Words sums) { return (Ints)sums; }
 };
 
@@ -41,10 +54,9 @@ struct Codes {
   static constexpr int kParts = Parts, kInputs = Parts * Kind::kInputs, kOffset = Offset;
   static constexpr float kUnit = 1;
   static constexpr bool kCentred = false;
+  using Uncentred = void;  // Codes that are quicker for a row or two, if the zero points are then taken off the sums.
+  static constexpr bool kShorts = false;  // Its rows are in `Form::kShorts`.
 };
-
-// The low nibbles hold four inputs, and the high ones the next four.
-MOE_INLINE Words nibbles(Words stored, int part) { return stored >> 4 * part & 0x0f0f0f0f; }
 
 struct Fp4Codes : Codes<Quads, 2, 12> {
   static constexpr float kUnit = 0.5f;
@@ -57,6 +69,7 @@ struct Int4Codes : Codes<Quads, 2, 8> {
 };
 
 struct CentredInt4Codes : Codes<Quads, 2, 16> {
+  using Uncentred = Int4Codes;
   static constexpr bool kCentred = true;
   static MOE_INLINE Words centre_of(Ints zero_point) { return (Words)(8 - zero_point) * 0x01010101; }
   static MOE_INLINE Words part(Words stored, int part, const uint32_t* centre) { return nibbles(stored, part) + load<Words>(centre); }
@@ -80,6 +93,24 @@ struct CentredInt8Codes : WidenedInt8Codes {
   }
 };
 
+// A 4-bit format's bytes, widened to 16 bits.
+template <class Format>
+struct WidenedCodes : Format {
+  using Operands = Twos;
+  using Uncentred = std::conditional_t<Format::kCentred, WidenedCodes<Int4Codes>, void>;
+  static constexpr int kParts = 4;
+  static MOE_INLINE Words part(Words stored, int part, const uint32_t* centre) {
+    if constexpr (std::is_same_v<Format, Int4Codes>) return (Words)((UnsignedShorts)stored >> (part % 2 * 8 + part / 2 * 4) & 15);
+    const UnsignedShorts bytes = (UnsignedShorts)Format::part(stored, part / 2, centre);
+    return (Words)(part % 2 ? bytes >> 8 : bytes & 0xff);
+  }
+};
+
+template <class Format>
+struct ForShorts : Format {
+  static constexpr bool kShorts = true;
+};
+
 // Operands that were made ready in a buffer.
 template <class Kind>
 struct ReadyCodes : Codes<Kind, 1, 0> {
@@ -88,12 +119,17 @@ struct ReadyCodes : Codes<Kind, 1, 0> {
 
 // Calls `use` with the codes of this projection's format.
 template <class Use>
-MOE_INLINE void with_codes(const Projection& of, Use use) {
-  if (of.element == Element::kInt4) return of.zero_points ? use(CentredInt4Codes{}) : use(Int4Codes{});
-  if (of.element != Element::kInt8) return use(Fp4Codes{});
-  if (of.zero_points) return use(CentredInt8Codes{});
-  if constexpr (kWideDot) use(Int8Codes{});
-  else use(WidenedInt8Codes{});
+MOE_INLINE void with_codes(Form form, const Projection& of, Use use) {
+  const auto either = [&](auto for_bytes, auto for_shorts) {
+    if constexpr (kShortDot)
+      if (form == Form::kShorts) return use(ForShorts<decltype(for_shorts)>{});
+    use(for_bytes);
+  };
+  const auto narrow = [&](auto codes) { either(codes, WidenedCodes<decltype(codes)>{}); };
+  if (of.element == Element::kInt4) return of.zero_points ? narrow(CentredInt4Codes{}) : narrow(Int4Codes{});
+  if (of.element != Element::kInt8) return narrow(Fp4Codes{});
+  if (of.zero_points) return either(CentredInt8Codes{}, CentredInt8Codes{});
+  either(std::conditional_t<kWideDot, Int8Codes, WidenedInt8Codes>{}, WidenedInt8Codes{});
 }
 
 // A row's blocks never straddle the weights' own, which are multiples of 8.
@@ -102,44 +138,78 @@ MOE_INLINE int row_block(const Projection& of) { return of.block % 32 == 0 ? 32 
 template <class Kind>
 constexpr int block_bytes(int block) { return sizeof(BlockHead) + block * Kind::kValueBytes; }
 
-// The block's largest value becomes 127. A NaN or an infinity becomes its scale, and so reaches the answer.
+// Blocks are rounded eight values at a time, whatever the instruction set's own width.
+typedef float EightFloats __attribute__((vector_size(32)));
+typedef int32_t EightInts __attribute__((vector_size(32)));
+
+// Every lane becomes `join` of all. Without `whole`, it leaves out the lanes of the other half of each four.
+template <class Join>
+MOE_INLINE EightInts across(EightInts v, Join join, bool whole = true) {
+  v = join(v, EightInts{v[4], v[5], v[6], v[7], v[0], v[1], v[2], v[3]});
+  v = join(v, EightInts{v[1], v[0], v[3], v[2], v[5], v[4], v[7], v[6]});
+  return whole ? join(v, EightInts{v[2], v[3], v[0], v[1], v[6], v[7], v[4], v[5]}) : v;
+}
+
+MOE_INLINE EightInts larger(EightInts a, EightInts b) { return a > b ? a : b; }
+MOE_INLINE EightInts plus(EightInts a, EightInts b) { return a + b; }
+
+template <class Kind>
+MOE_INLINE void store_values(uint8_t* to, EightInts v) {
+  typedef int8_t EightBytes __attribute__((vector_size(8)));
+  typedef int16_t EightShorts __attribute__((vector_size(16)));
+  if constexpr (Kind::kValueBytes == 1) store(to, __builtin_convertvector(__builtin_convertvector(v, EightShorts), EightBytes));
+  else store(to, __builtin_convertvector(EightInts{v[0], v[2], v[1], v[3], v[4], v[6], v[5], v[7]}, EightShorts));
+}
+
+// As bytes, the block's largest value becomes 127. A NaN or an infinity becomes its scale, and so reaches the answer.
 template <class Format, int Block>
-MOE_INLINE void round_block(const float* from, uint8_t* to) {
+void round_block(const float* from, uint8_t* to, int tolerance) {
   using Kind = typename Format::Operands;
-  int32_t bits[Block], largest = 0;
-  __builtin_memcpy(bits, from, sizeof bits);
-  _Pragma("GCC unroll 1") for (int i = 0; i < Block; ++i) largest = (bits[i] & 0x7fffffff) > largest ? bits[i] & 0x7fffffff : largest;
-  const float peak = load<float>(&largest), inverse = peak > 0x1p-118f ? 127 / peak : 0;  // Any less would give an infinity.
-  int32_t whole[Block];
-  _Pragma("GCC unroll 1") for (int i = 0; i < Block; ++i) {
-    const float shifted = from[i] * inverse + 0x1.8p23f;  // The sum rounds to a whole number.
-    whole[i] = load<int32_t>(&shifted) - 0x4b400000;
-  }
-  uint32_t sums[4] = {};
-  for (int i = 0; i < Block; i += 4)
-    for (int lane = 0; lane < 4; ++lane) sums[lane] += whole[i + lane];
-  const uint32_t low = -Format::kOffset * (sums[0] + sums[1]), high = -Format::kOffset * (sums[2] + sums[3]);
-  store(to, BlockHead{peak * (1.f / 127), kWideDot ? low + high : (low & 0xffff) | high << 16});
-  if constexpr (Kind::kValueBytes == 1) {
-    int8_t values[Block];
-    for (int i = 0; i < Block; ++i) values[i] = whole[i];
-    __builtin_memcpy(to + sizeof(BlockHead), values, sizeof values);
+  constexpr int kVectors = Block / 8, kOne = 1 << 23;  // in an exponent
+  uint8_t* const values = to + sizeof(BlockHead);
+  EightInts sizes[kVectors], peaks{};
+  MOE_UNROLL for (int v = 0; v < kVectors; ++v) peaks = larger(peaks, sizes[v] = load<EightInts>(from + 8 * v) & 0x7fffffff);
+  const int32_t largest = across(peaks, larger)[0];
+  float scale, inverse;
+  if constexpr (Format::kShorts) {
+    const int32_t power = largest < 15 * kOne ? 15 * kOne : largest & 0x7f800000;  // Any less would leave no scale.
+    EightInts excess{};  // of small values over those that are tolerated, in quarters
+    MOE_UNROLL for (int v = 0; v < kVectors; ++v) excess += (sizes[v] > 0) & (((sizes[v] < power - 6 * kOne) & 4) - tolerance);
+    if (power == 0x7f800000 || (largest >= 15 * kOne && across(excess, plus)[0] >= 0)) {
+      store(to, BlockHead{load<float>(&kLeftAsFloats), 0, 0});
+      MOE_UNROLL for (int v = 0; v < kVectors; ++v) store_values<Kind>(values + 16 * v, load<EightInts>(from + 8 * v) >> 16);
+      return;
+    }
+    const uint32_t bits[] = {uint32_t(power - 14 * kOne), 268u * kOne - power};
+    scale = load<float>(bits), inverse = load<float>(bits + 1);
   } else {
-    int16_t values[Block];
-    for (int i = 0; i < Block; i += 4)
-      values[i] = whole[i], values[i + 1] = whole[i + 2], values[i + 2] = whole[i + 1], values[i + 3] = whole[i + 3];
-    __builtin_memcpy(to + sizeof(BlockHead), values, sizeof values);
+    const float peak = load<float>(&largest);
+    scale = peak * (1.f / 127), inverse = peak > 0x1p-118f ? 127 / peak : 0;  // Any less would give an infinity.
   }
+  EightInts sums{};
+  MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+    const EightInts whole = (EightInts)(load<EightFloats>(from + 8 * v) * inverse + 0x1.8p23f) - 0x4b400000;  // The sum rounds.
+    store_values<Kind>(values + 8 * Kind::kValueBytes * v, whole);
+    sums += whole;
+  }
+  sums = across(sums, plus, false);
+  const auto times = [&](uint32_t factor) {
+    const uint32_t low = factor * sums[0], high = factor * sums[2];
+    return kWideDot || Kind::kValueBytes == 2 ? low + high : (low & 0xffff) | high << 16;
+  };
+  store(to, BlockHead{scale, times(-Format::kOffset), times(1)});
 }
 
 // Rounds one panel's width of a row for this projection. A rounded row takes less room than its floats would.
-void round_inputs(const Projection& of, const float* from, int first, float* row) {
-  with_codes(of, [&](auto format) {
+void round_inputs(const Job& job, const Projection& of, const float* from, int first, float* row) {
+  // Quarters of a block that may be small beside its largest. An activation is a product, and so is often small.
+  const int tolerance = &of == &job.down ? 2 : 1;
+  with_codes(job.form, of, [&](auto format) {
     using Format = decltype(format);
     const int block = row_block(of), bytes = block_bytes<typename Format::Operands>(block);
     uint8_t* to = reinterpret_cast<uint8_t*>(row) + first / block * bytes;
     const auto round = block == 32 ? round_block<Format, 32> : block == 16 ? round_block<Format, 16> : round_block<Format, 8>;
-    for (int at = 0; at < kPanel; at += block, to += bytes) round(from + at, to);
+    for (int at = 0; at < kPanel; at += block, to += bytes) round(from + at, to, tolerance);
   });
 }
 

@@ -42,22 +42,34 @@ struct Group {
   const Pair* pairs;
 };
 
+// How rows and activations lie in the scratch, and so which instructions multiply them.
+enum class Form : int32_t {
+  kFloats,
+  kPairs,   // bfloat16
+  kShorts,  // bfloat16 values as 16-bit integers, in blocks: see integers.h
+  kBytes,   // rounded to 8-bit integers, in blocks
+};
+
+static constexpr bool is_integer(Form form) { return form >= Form::kShorts; }
+
 struct Job {
   Projection gate, up, down;  // an expert without a gate has null for its values
   Activation activation;
   float alpha, limit;
   bool gates_on_input, bfloat16;
-  bool integers;  // Rows and activations are rounded to int8, and the weights are packed for that: see integers.h.
+  bool integers;  // The caller allows rounding to int8.
   int rows, hidden;
   const void* x;  // [rows][hidden]
   void* y;
-  // Scratch. Inputs and activations are float32; or bfloat16, where the instruction set multiplies those; or int8 blocks.
+  // The scheduler fills in the rest.
+  Form form;
   float *inputs, *activations, *sums;  // [rows][input_stride], [pairs][activation_stride], [panels][rows][kPanel]
   float* copies;                       // [pairs][gate and up][input_stride], if those two cannot share a row; or null
   int64_t input_stride, activation_stride;
 };
 
 struct Stages {
+  bool has_pairs, has_shorts;  // whether those forms are quicker than floats here
   void (*load_row)(const Job&, int row);
   void (*copy_rows)(const Job&, const Group&);
   // `then` is the panel, counted over all slots, that this thread will probably want next.

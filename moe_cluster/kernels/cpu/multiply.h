@@ -54,6 +54,10 @@ MOE_INLINE void add_step(Floats (&sums)[Rows][Vectors], const float* const (&row
         MOE_UNROLL for (int v = 0; v < Vectors; ++v) sums[r][v] = dot_pairs(pair, weights[v], sums[r][v]);
       }
     }
+  } else if constexpr (std::is_same_v<Format, Fp8>) {
+    alignas(kLine) uint16_t staged[2][Vectors * kLanes];
+    Fp8::stage(step, staged);
+    MOE_UNROLL for (int i = 0; i < 2; ++i) add_step<Float16>(sums, rows, input + i, reinterpret_cast<const uint8_t*>(staged[i]));
   } else if constexpr (Rows < Vectors) {
     // Few rows: a decoded vector is used at once. With fewest, vectors take turns, since each one's sum is a chain.
     constexpr int kTurns = Rows <= 2 ? 4 : 1;
@@ -147,6 +151,19 @@ void add_decoded_chunk(Chunk chunk, const float* const* rows, int count, float* 
   add_chunk<std::conditional_t<Format::kPairs, Pairs<Bfloat16>, Float32>>(chunk, rows, count, out);
 }
 
+// As float16 it takes half of the room in L1.
+template <>
+void add_decoded_chunk<Fp8>(Chunk chunk, const float* const* rows, int count, float* out) {
+  alignas(kLine) uint16_t staged[kChunk / 2][2][kPanel];
+  for (int step = 0; step < chunk.inputs / 2; ++step) {
+    MOE_UNROLL for (int line = 0; line < Fp8::kStepBytes; line += kLine) __builtin_prefetch(chunk.ahead + step * Fp8::kStepBytes + line, 0, 2);
+    Fp8::stage(chunk.weights + step * Fp8::kStepBytes, staged[step]);
+  }
+  chunk.weights = chunk.ahead = reinterpret_cast<const uint8_t*>(staged);
+  if constexpr (Float16::kCostly) add_decoded_chunk<Float16>(chunk, rows, count, out);
+  else add_chunk<Float16>(chunk, rows, count, out);
+}
+
 // A zero point is the same for all of a chunk's inputs, so it needs only their sum.
 template <class Format>
 MOE_INLINE void subtract_zero_points(const Chunk& chunk, const int8_t* zero_points, const float* const* rows, int count, float* out) {
@@ -154,17 +171,12 @@ MOE_INLINE void subtract_zero_points(const Chunk& chunk, const int8_t* zero_poin
   MOE_UNROLL for (int v = 0; v < kPanel / kLanes; ++v)
     offsets[v] = to_floats(load_int8(zero_points + v * kLanes)) * load<Floats>(chunk.scales + v * kLanes) * (-1 / Format::kUnit);
   for (int r = 0; r < count; ++r) {
-    const uint16_t* const halves = reinterpret_cast<const uint16_t*>(rows[r]);
     Floats sums{};
     int input = chunk.first;
-    for (; input + kLanes <= chunk.first + chunk.inputs; input += kLanes)
-      sums += Format::kPairs ? from_bfloat16(load<Halves>(halves + input)) : load<Floats>(rows[r] + input);
+    for (; input + kLanes <= chunk.first + chunk.inputs; input += kLanes) sums += load<Floats>(rows[r] + input);
     float sum = 0;
     MOE_UNROLL for (int lane = 0; lane < kLanes; ++lane) sum += sums[lane];
-    for (; input < chunk.first + chunk.inputs; ++input) {
-      const uint32_t bits = Format::kPairs ? uint32_t{load<uint16_t>(halves + input)} << 16 : load<uint32_t>(rows[r] + input);
-      sum += load<float>(&bits);
-    }
+    for (; input < chunk.first + chunk.inputs; ++input) sum += rows[r][input];
     MOE_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
       float* total = out + r * kPanel + v * kLanes;
       store(total, multiply_add(splat(sum), offsets[v], load<Floats>(total)));
@@ -194,8 +206,8 @@ MOE_INLINE void apply_factors(Panel panel, int count, float* out) {
 // For so few rows only memory matters, and the CPU's own prefetcher reads several runs side by side faster than one.
 // So the chunks' sums grow in turns, and are added in their usual order afterwards.
 template <class Format, int Rows>
-void multiply_in_runs(Panel panel, const float* const* row_list, float* out) {
-  constexpr int kRuns = 4, kTurn = 4, kSpanChunks = 32, kVectors = tile_vectors(Rows);
+void multiply_in_runs(Panel panel, Panel next, const float* const* row_list, float* out) {
+  constexpr int kRuns = 4, kTurn = 4, kHead = 8, kInputBytes = Format::kStepBytes / Format::kInputs, kSpanChunks = 32, kVectors = tile_vectors(Rows);
   const float* rows[Rows];
   MOE_UNROLL for (int r = 0; r < Rows; ++r) rows[r] = row_list[r];
   __builtin_memset(out, 0, 4 * Rows * kPanel);
@@ -207,6 +219,9 @@ void multiply_in_runs(Panel panel, const float* const* row_list, float* out) {
     __builtin_memset(parts, 0, chunks * sizeof parts[0]);
     for (int turn = 0; turn < run; turn += kTurn) {
       for (int first = turn; first < inputs; first += run) {
+        if (turn + kHead >= run)  // That prefetcher cannot know where the next panel's runs begin.
+          MOE_UNROLL for (int line = 0; line < kTurn * kInputBytes; line += kLine)
+            __builtin_prefetch(next.values() + (first + kHead - run) * kInputBytes + line, 0, 2);
         for (int column = 0; column < kPanel; column += kVectors * kLanes) {
           const uint8_t* step = values + first / Format::kInputs * Format::kStepBytes + column / kLanes * Format::kVectorBytes;
           float* const part = parts[first / kChunk] + column;
@@ -229,8 +244,8 @@ void multiply_in_runs(Panel panel, const float* const* row_list, float* out) {
 template <class Format>
 void multiply_as(Panel panel, Panel next, const float* const* rows, int count, float* out) {
   if constexpr (kLanes < 16 && !Format::kCostly) {
-    if (count == 1 && !panel.of.scales) return multiply_in_runs<Format, 1>(panel, rows, out);
-    if (count == 2 && !panel.of.scales) return multiply_in_runs<Format, 2>(panel, rows, out);
+    if (count == 1 && !panel.of.scales) return multiply_in_runs<Format, 1>(panel, next, rows, out);
+    if (count == 2 && !panel.of.scales) return multiply_in_runs<Format, 2>(panel, next, rows, out);
   }
   constexpr int kAhead = 4096;  // bytes: beyond memory's latency
   constexpr int kMost = Format::kPairs ? kPairsChunk : kChunk;

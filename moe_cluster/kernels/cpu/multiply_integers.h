@@ -4,6 +4,8 @@
 // blocks in their order, so a row's bits do not depend on the rows beside it.
 #pragma once
 
+#include <cstddef>
+
 #include "integers.h"
 #include "multiply.h"
 
@@ -14,24 +16,39 @@ constexpr int kStepBytes = 4 * kPanel;  // one word for each output
 constexpr int kSpanBlocks = 8;
 constexpr int kInlineRows = 4;  // More rows than this share weights that were decoded into a buffer.
 
+constexpr int at_most(int value, int limit) { return value < limit ? value : limit; }
+
 // A run of blocks, whose weights stay in L1 while all rows pass them.
 struct Span {
   const uint8_t* weights;
   Prefetcher ahead;
   int blocks, block;
   int64_t offset;  // of its first block, in a row
-  const float* scales[kSpanBlocks];      // each [kPanel]
-  const uint32_t* centres[kSpanBlocks];  // likewise, if there are zero points
+  int own[kSpanBlocks];  // where each block's entries start in these two; blocks may share them
+  const float* scales;
+  const int8_t* zero_points;
+};
+
+// One block's zero points, as its codes want them.
+template <class Format>
+struct Centres {
+  alignas(kLine) uint32_t words[kPanel];
+
+  MOE_INLINE explicit Centres(const int8_t* zero_points) {
+    if constexpr (Format::kCentred)
+      MOE_UNROLL for (int at = 0; at < kPanel; at += kLanes) store(words + at, Format::centre_of(load_int8(zero_points + at)));
+  }
 };
 
 // Decoding needs registers of its own, so those tiles are narrower. A lone row reads its weights straight through.
 template <class Format>
 constexpr int integer_tile_vectors(int rows) {
-  return tile_vectors(std::is_same_v<Format, ReadyCodes<typename Format::Operands>> || rows == 1 ? rows : rows < 3 ? 3 : kTileRows);
+  const bool is_ready = std::is_same_v<Format, ReadyCodes<typename Format::Operands>>;
+  return tile_vectors(is_ready || (rows == 1 && Format::kParts < 4) ? rows : rows < 3 ? 3 : kTileRows);
 }
 
-// A `Block` of 0 stands for any size.
-template <class Format, int Rows, int Block>
+// A `Block` of 0 stands for any size. With `ZeroPoints` the codes leave those in, and they come off the sums.
+template <class Format, int Rows, int Block, bool ZeroPoints>
 MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_list, float* __restrict out) {
   using Kind = typename Format::Operands;
   constexpr bool kReady = std::is_same_v<Format, ReadyCodes<Kind>>;
@@ -44,18 +61,23 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
   Prefetcher ahead = span.ahead;
   int64_t at = span.offset;
   for (int b = 0; b < span.blocks; ++b, weights += steps * kStepBytes, at += block_bytes<Kind>(block)) {
-    const float* const scales = span.scales[b];
-    const uint32_t* const centres = span.centres[b];
+    const float* const scales = span.scales + span.own[b];
+    const int8_t* const zero_points = span.zero_points + span.own[b];
+    const Centres<Format> centres(zero_points);
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kVectors * kLanes) {
       Words sums[Rows][kVectors];
-      MOE_UNROLL for (int r = 0; r < Rows; ++r)
-        MOE_UNROLL for (int v = 0; v < kVectors; ++v)
-          sums[r][v] = Format::Operands::kValueBytes == 1 ? Words{} + load<uint32_t>(rows[r] + at + 4) : Words{};
+      MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
+        const Words offset = ZeroPoints ? Kind::factor(-Format::kOffset - load_int8(zero_points + column + v * kLanes)) : Words{};
+        MOE_UNROLL for (int r = 0; r < Rows; ++r) {
+          const auto head = [&](size_t field) { return Words{} + load<uint32_t>(rows[r] + at + field); };
+          sums[r][v] = ZeroPoints ? Kind::times(offset, head(offsetof(BlockHead, sum))) : head(offsetof(BlockHead, start));
+        }
+      }
       _Pragma("GCC unroll 8") for (int step = 0; step < steps; ++step) {
         if (!kReady && (Block && steps >= kPasses ? step % kPasses == 0 : column == 0)) ahead.next_lines();
         const uint8_t* const stored = weights + step * kStepBytes + 4 * column;
         const auto operand = [&](int v, int part) {
-          return Format::part(load<Words>(stored + 4 * v * kLanes), part, centres + column + v * kLanes);
+          return Format::part(load<Words>(stored + 4 * v * kLanes), part, centres.words + column + v * kLanes);
         };
         const auto values = [&](int r, int part) {
           return Words{} + load<uint32_t>(rows[r] + at + sizeof(BlockHead) + 4 * (step * Format::kParts + part));
@@ -92,25 +114,28 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
 
 template <class Format, int Rows>
 void add_integer_tile(const Span& span, const float* const* rows, float* out) {
+  constexpr bool kZeroPoints = !std::is_void_v<typename Format::Uncentred>;
+  using Own = std::conditional_t<kZeroPoints, typename Format::Uncentred, Format>;
 #if defined(MOE_AVX2) || defined(MOE_AVX512) || defined(MOE_NEON)
-  if (span.block == 32) return add_integer_blocks<Format, Rows, 32>(span, rows, out);
-  if (span.block == 16) return add_integer_blocks<Format, Rows, 16>(span, rows, out);
+  if (span.block == 32) return add_integer_blocks<Own, Rows, 32, kZeroPoints>(span, rows, out);
+  if (span.block == 16) return add_integer_blocks<Own, Rows, 16, kZeroPoints>(span, rows, out);
 #endif
-  add_integer_blocks<Format, Rows, 0>(span, rows, out);
+  add_integer_blocks<Own, Rows, 0, kZeroPoints>(span, rows, out);
 }
 
 template <class Format>
-void add_decoded_span(Span span, const float* const* rows, int count, float* out) {
+void add_decoded_blocks(Span span, const float* const* rows, int count, float* out) {
   using Ready = ReadyCodes<typename Format::Operands>;
-  alignas(kLine) uint32_t decoded[kSpanBlocks * 32 / Ready::kInputs][kPanel];
+  alignas(kLine) uint32_t decoded[kSpanBlocks * 32 / Quads::kInputs][kPanel];
   const int steps = span.block / Format::kInputs;
   for (int b = 0, step = 0; b < span.blocks; ++b) {
+    const Centres<Format> centres(span.zero_points + span.own[b]);
     for (; step < (b + 1) * steps; ++step) {
       span.ahead.next_lines();
       MOE_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
-        const Words stored = load<Words>(span.weights + step * kStepBytes + 4 * column);
+        const Words word = load<Words>(span.weights + step * kStepBytes + 4 * column);
         MOE_UNROLL for (int part = 0; part < Format::kParts; ++part)
-          store(&decoded[step * Format::kParts + part][column], Format::part(stored, part, span.centres[b] + column));
+          store(&decoded[step * Format::kParts + part][column], Format::part(word, part, centres.words + column));
       }
     }
   }
@@ -125,6 +150,54 @@ void add_decoded_span(Span span, const float* const* rows, int count, float* out
   }
 }
 
+// 16-bit operands fit in L1 only half a span at a time.
+template <class Format>
+void add_decoded_span(const Span& span, const float* const* rows, int count, float* out) {
+  using Kind = typename Format::Operands;
+  constexpr int kMost = kSpanBlocks / Kind::kValueBytes;
+  const int steps = span.block / Format::kInputs;
+  for (int first = 0; first < span.blocks; first += kMost) {
+    Span part = span;
+    part.weights += first * steps * kStepBytes;
+    part.ahead.at += first * steps * kLine;
+    part.blocks = at_most(span.blocks - first, kMost);
+    part.offset += first * block_bytes<Kind>(span.block);
+    for (int b = 0; b < part.blocks; ++b) part.own[b] = span.own[first + b];
+    add_decoded_blocks<Format>(part, rows, count, out);
+  }
+}
+
+// The block `b` of one row, which was left as floats.
+template <class Format>
+void add_float_block(const Span& span, int b, const uint8_t* values, float* out) {
+  const int steps = span.block / Format::kInputs;
+  const uint8_t* weights = span.weights + b * steps * kStepBytes;
+  Floats sums[kPanel / kLanes] = {};
+  const Centres<Format> centres(span.zero_points + span.own[b]);
+  for (int step = 0; step < steps; ++step, weights += kStepBytes) {
+    for (int part = 0; part < Format::kParts; ++part, values += 4) {
+      const Words two = Words{} + load<uint32_t>(values);
+      MOE_UNROLL for (int v = 0; v < kPanel / kLanes; ++v) {
+        const Words codes = Format::part(load<Words>(weights + 4 * v * kLanes), part, centres.words + v * kLanes);
+        const Words exact = (Words)((Shorts)codes - int16_t{Format::kOffset});
+        sums[v] = multiply_add((Floats)(two << 16), to_floats((Ints)(exact << 16) >> 16), sums[v]);
+        sums[v] = multiply_add((Floats)(two & 0xffff0000), to_floats((Ints)exact >> 16), sums[v]);
+      }
+    }
+  }
+  for (int at = 0; at < kPanel; at += kLanes)
+    store(out + at, multiply_add(sums[at / kLanes], load<Floats>(span.scales + span.own[b] + at), load<Floats>(out + at)));
+}
+
+template <class Format>
+MOE_INLINE void add_float_blocks(const Span& span, const float* const* rows, int count, float* out) {
+  for (int r = 0; r < count; ++r) {
+    const uint8_t* head = reinterpret_cast<const uint8_t*>(rows[r]) + span.offset;
+    for (int b = 0; b < span.blocks; ++b, head += block_bytes<Twos>(span.block))
+      if (load<uint32_t>(head) == kLeftAsFloats) add_float_block<Format>(span, b, head + sizeof(BlockHead), out + r * kPanel);
+  }
+}
+
 // out[count][kPanel] = rows * panel. `next` is the panel that this thread will want afterwards.
 template <class Format>
 void multiply_integers(Panel panel, Panel next, const float* const* rows, int count, float* out) {
@@ -132,30 +205,31 @@ void multiply_integers(Panel panel, Panel next, const float* const* rows, int co
   static constexpr decltype(&add_integer_tile<Format, 1>) kTiles[kInlineRows] = {
       add_integer_tile<Format, 1>, add_integer_tile<Format, 2>, add_integer_tile<Format, 3>, add_integer_tile<Format, 4>};
   const Projection& of = panel.of;
-  const int block = row_block(of), most = kSpanBlocks / Kind::kValueBytes, stored_bytes = block / Format::kInputs * kStepBytes;
-  alignas(kLine) float scales[kSpanBlocks][kPanel];
-  alignas(kLine) uint32_t centres[kSpanBlocks][kPanel];
+  const int block = row_block(of), blocks = of.inputs / block, stored_bytes = block / Format::kInputs * kStepBytes;
+  const int blocks_per_scale = of.block / block, scale_size = scale_bytes(of.scale);
+  alignas(kLine) float scales[kSpanBlocks * kPanel];
   __builtin_memset(out, 0, 4 * count * kPanel);
-  for (int first = 0, blocks = of.inputs / block; first < blocks; first += most) {
+  int group = 0, used = 0;  // the weights' own block, and how many of the row's blocks it has met
+  for (int first = 0; first < blocks; first += kSpanBlocks) {
     const int64_t offset = int64_t{first} * stored_bytes;
-    Span span{panel.values() + offset, next.prefetcher(offset),
-              blocks - first < most ? blocks - first : most, block, int64_t{first} * block_bytes<Kind>(block)};
-    for (int b = 0, own = -1, group = first * block / of.block, left = of.block - first * block % of.block; b < span.blocks; ++b) {
-      if (b == 0 || left == 0) {
-        if (b) ++group, left = of.block;
-        const int at = group * kPanel * scale_bytes(of.scale);
-        for (int line = 0; line < kPanel * scale_bytes(of.scale); line += kLine) __builtin_prefetch(next.scales() + at + line, 0, 2);
-        decode_scales(of.scale, panel.scales() + at, Format::kUnit, scales[++own]);
-        if constexpr (Format::kCentred) {
-          __builtin_prefetch(next.zero_points(group), 0, 2);
-          MOE_UNROLL for (int column = 0; column < kPanel; column += kLanes)
-            store(centres[own] + column, Format::centre_of(load_int8(panel.zero_points(group) + column)));
-        }
-      }
-      span.scales[b] = scales[own], span.centres[b] = centres[own], left -= block;
+    const int first_group = group;
+    Span span{panel.values() + offset, next.prefetcher(offset), at_most(blocks - first, kSpanBlocks), block,
+              int64_t{first} * block_bytes<Kind>(block), {}, scales, Format::kCentred ? panel.zero_points(group) : nullptr};
+    for (int b = 0; b < span.blocks; ++b) {
+      span.own[b] = (group - first_group) * kPanel;
+      if (++used == blocks_per_scale) ++group, used = 0;
     }
+    const int groups = group - first_group + (used > 0), at = first_group * kPanel * scale_size;
+    const uint8_t* const next_scales = next.scales() + at;
+    for (int line = 0; line < groups * kPanel * scale_size; line += kLine) __builtin_prefetch(next_scales + line, 0, 2);
+    if constexpr (Format::kCentred) {
+      const int8_t* const next_zero_points = next.zero_points(first_group);
+      for (int line = 0; line < groups * kPanel; line += kLine) __builtin_prefetch(next_zero_points + line, 0, 2);
+    }
+    decode_scales(of.scale, panel.scales() + at, Format::kUnit, scales, groups);
     if (count <= kInlineRows) kTiles[count - 1](span, rows, out);
     else add_decoded_span<Format>(span, rows, count, out);
+    if constexpr (Format::kShorts) add_float_blocks<Format>(span, rows, count, out);
   }
   apply_factors(panel, count, out);
 }

@@ -10,13 +10,13 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Float32, Int32
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import Matrix, WeightFormat, brief_repr, quiet
 from moe_cluster.kernels.contract import ExpertWeights, Projection, Routes, pack_expert
 from moe_cluster.planning.rounding import why_not_on_cpu
-from moe_cluster.spec import Activations, ExpertSpec
+from moe_cluster.spec import Activations, ExpertSpec, Routing
 from moe_cluster.weights import Expert
 
 NOT_BUILT = "the native CPU kernel was not built (install a C++ compiler, then reinstall moe-cluster)"
@@ -27,8 +27,11 @@ ELEMENTS = ("float32", "float16", "bfloat16", "fp8", "int8", "mxfp4", "int4", "n
 SCALES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "uint8")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "clamp_silu", "silu_clamp", "softcap")
 
-_TARGET = "moe_cluster_experts"
-_INTERFACE = 3  # as in custom_call.cc
+_STEP_BITS = {"float16": 16, "fp8": 16}  # of one output that lie together, where formats.h does not take 32
+SHARED_GATE = Routing(1, "sigmoid")  # A shared expert's gate is the score of a router with one output.
+
+_TARGET, _ROUTING_TARGET = "moe_cluster_experts", "moe_cluster_routing"
+_INTERFACE = 4  # as in custom_call.cc
 
 
 @functools.cache
@@ -41,6 +44,7 @@ def _library() -> ctypes.CDLL | None:
         raise ConfigError(f"{found.origin} was built from other sources; run `python setup.py build_ext --inplace`")
     built.MoeInstructionSet.restype = ctypes.c_char_p
     jax.ffi.register_ffi_target(_TARGET, jax.ffi.pycapsule(built.MoeExperts), platform="cpu")
+    jax.ffi.register_ffi_target(_ROUTING_TARGET, jax.ffi.pycapsule(built.MoeRouting), platform="cpu")
     return built
 
 
@@ -83,8 +87,7 @@ class NativeKernel:
         return True
 
     def pack(self, expert: Expert) -> ExpertWeights[np.ndarray]:
-        formats = [matrix.format for matrix in (expert.gate, expert.up, expert.down) if matrix]
-        return pack_expert(expert, functools.partial(_panels, integers=self.rounds(formats)), PANEL)
+        return pack_expert(expert, _panels, PANEL)
 
     def experts(
         self, x: Float[Array, "rows H"], routes: Routes, weights: ExpertWeights[Array], spec: ExpertSpec
@@ -107,26 +110,54 @@ class NativeKernel:
             threads=np.int32(self.threads),
         )
 
+    def route(
+        self,
+        x: Float[Array, "rows N"],
+        rule: Routing,
+        weight: Array | None,
+        bias: Array | None = None,
+        selection_bias: Array | None = None,
+    ) -> tuple[Int32[Array, "rows K"], Float32[Array, "rows K"]]:
+        """Ids and gates, to the bit as a whole step finds them. Without a `weight`, `x` is float32 logits."""
+        results = [jax.ShapeDtypeStruct((len(x), rule.top_k), dtype) for dtype in (jnp.int32, jnp.float32)]
+        ids, gates = jax.ffi.ffi_call(_ROUTING_TARGET, results, vmap_method="sequential")(
+            x,
+            *(jnp.zeros(0) if array is None else array for array in (weight, bias, selection_bias)),
+            rule=np.array(rule_words(rule, (x if weight is None else weight).shape[1]), np.int32),
+            instruction_set=self.instruction_set,
+            threads=np.int32(self.threads),
+        )
+        return ids, gates
+
+
+def can_route(rule: Routing) -> bool:
+    return rule.score in ("softmax", "sigmoid") and not (rule.logit_cap or rule.zero_experts or rule.by_client)
+
+
+def rule_words(rule: Routing, experts: int) -> tuple[int, ...]:
+    """A `Rule` of experts.h."""
+    choice = experts, rule.top_k, rule.score == "softmax", rule.select_first, rule.renormalize
+    grouping = rule.groups, rule.top_groups, rule.group_score == "top2_sum"
+    return *choice, *grouping, np.float32(rule.scale).view(np.int32).item()
+
 
 def format_codes(format: WeightFormat) -> tuple[int, int]:
     """Its element and its kind of scale, as job.h numbers them."""
     return ELEMENTS.index(format.element), SCALES.index(format.scale_dtype.name)
 
 
-def _panels(matrix: Matrix, bias: np.ndarray | None, integers: bool) -> Projection[np.ndarray]:
+def _panels(matrix: Matrix, bias: np.ndarray | None) -> Projection[np.ndarray]:
     """Runs of 64 outputs, each in the order of its inputs. Most formats move as whole 32-bit words."""
 
     def by_panel(array: np.ndarray) -> np.ndarray:
         return array.reshape(-1, PANEL, array.shape[1]).transpose(0, 2, 1)
 
     values = matrix.values.ravel().reshape(matrix.values.shape)  # contiguous, for the view below
-    bits = 32 if integers or matrix.format.element == "bfloat16" or matrix.format.per_item == 2 else 8 * values.itemsize
-    items = values.view(f"uint{bits}")
-    if matrix.format.per_item == 2 and integers:  # as integers.h reads them
-        items = items ^ np.uint32(0x88888888) if matrix.format.element == "int4" else items
+    element = matrix.format.element
+    items = values.view(f"uint{8 if (matrix.format.block or 0) % 8 else _STEP_BITS.get(element, 32)}")
+    if matrix.format.per_item == 2:  # as formats.h reads them
+        items = items ^ np.uint32(0x88888888) if element == "int4" else items
         items = _spread_nibbles(items) | _spread_nibbles(items >> 16) << 4
-    elif matrix.format.per_item == 2:
-        items = _even_nibbles(items) | _even_nibbles(items >> 4) << 16
     scales = matrix.scales
     if scales is not None and scales.itemsize < 4:  # as integers, which XLA leaves alone
         scales = scales.view(f"uint{8 * scales.itemsize}")
@@ -138,10 +169,3 @@ def _spread_nibbles(words: np.ndarray) -> np.ndarray:
     """Those of the lower half, one to a byte."""
     pairs = (words & 0xFF) | (words & 0xFF00) << 8
     return (pairs | pairs << 4) & 0x0F0F0F0F
-
-
-def _even_nibbles(words: np.ndarray) -> np.ndarray:
-    """Side by side, in the lower half."""
-    spaced = words & 0x0F0F0F0F
-    pairs = (spaced | spaced >> 4) & 0x00FF00FF
-    return (pairs | pairs >> 8) & 0xFFFF

@@ -9,8 +9,34 @@
 #include <mutex>
 #include <thread>
 #include <vector>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
 
 namespace moe {
+
+// While it lives, this thread takes subnormal numbers for zero, as XLA's do. Many CPUs are very slow with them.
+class FlushSubnormals {
+ public:
+  FlushSubnormals() { write(before_ | kFlush); }
+  ~FlushSubnormals() { write(before_); }
+
+ private:
+#if defined(__x86_64__)
+  static constexpr uint64_t kFlush = 0x8040;  // MXCSR's FTZ and DAZ
+  static uint64_t read() { return _mm_getcsr(); }
+  static void write(uint64_t bits) { _mm_setcsr(bits); }
+#elif defined(__aarch64__)
+  static constexpr uint64_t kFlush = 1 << 24;  // FPCR's FZ
+  static uint64_t read() { uint64_t bits; asm volatile("mrs %0, fpcr" : "=r"(bits)); return bits; }
+  static void write(uint64_t bits) { asm volatile("msr fpcr, %0" : : "r"(bits)); }
+#else
+  static constexpr uint64_t kFlush = 0;
+  static uint64_t read() { return 0; }
+  static void write(uint64_t) {}
+#endif
+  const uint64_t before_ = read();
+};
 
 class Pool {
  public:
@@ -46,6 +72,7 @@ class Pool {
     std::atomic<int> next{0}, helpers{0};
 
     void run() {
+      const FlushSubnormals meanwhile;
       for (int index; (index = next.fetch_add(1, std::memory_order_relaxed)) < count;) body(index);
     }
   };
@@ -91,8 +118,12 @@ struct Team {
 
   void parallel_for(int count, const std::function<void(int)>& body) const {
     if (!openmp || std::min(threads, count) < 2) return Pool::shared().parallel_for(count, threads, body);
-    Pool::Loop loop{body, count, 0};
-    openmp([](void* shared) { static_cast<Pool::Loop*>(shared)->run(); }, &loop, 0, 0);
+    // The team keeps its size, since changing that ends threads. Those past our number do nothing.
+    Pool::Loop loop{body, count, threads};
+    const auto join = [](void* shared) {
+      if (Pool::Loop& own = *static_cast<Pool::Loop*>(shared); own.helpers++ < own.vacancies) own.run();
+    };
+    openmp(join, &loop, 0, 0);
   }
 };
 

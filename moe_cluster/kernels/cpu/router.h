@@ -28,6 +28,18 @@ MOE_INLINE int project_columns(const float* x, int hidden, const float* weight, 
   return column;
 }
 
+// One copy of it for every tile, since a compiler may fuse its products in one place and not in another.
+__attribute__((noinline)) float project_column(const float* x, int hidden, const float* column, int64_t outputs) {
+  constexpr int kChains = 8;
+  float sums[kChains] = {};
+  int input = 0;
+  for (; input + kChains <= hidden; input += kChains)
+    MOE_UNROLL for (int i = 0; i < kChains; ++i) sums[i] += x[input + i] * column[(input + i) * outputs];
+  for (; input < hidden; ++input) sums[0] += x[input] * column[input * outputs];
+  for (int i = 1; i < kChains; ++i) sums[0] += sums[i];
+  return sums[0];
+}
+
 template <int Rows>
 void project_rows(const float* x, int hidden, const float* weight, int outputs, float* out) {
   int column = 0;
@@ -36,12 +48,8 @@ void project_rows(const float* x, int hidden, const float* weight, int outputs, 
     column = project_columns<1, 4>(x, hidden, weight, outputs, out, column);
   }
   column = project_columns<Rows, 2>(x, hidden, weight, outputs, out, column);
-  for (; column < outputs; ++column) {
-    float sums[Rows] = {};
-    for (int64_t input = 0; input < hidden; ++input)
-      MOE_UNROLL for (int r = 0; r < Rows; ++r) sums[r] += x[r * hidden + input] * weight[input * outputs + column];
-    for (int r = 0; r < Rows; ++r) out[r * outputs + column] += sums[r];
-  }
+  for (; column < outputs; ++column)
+    for (int r = 0; r < Rows; ++r) out[r * outputs + column] += project_column(x + r * hidden, hidden, weight + column, outputs);
 }
 
 void project(const float* x, int rows, int hidden, const float* weight, int outputs, float* out) {

@@ -8,33 +8,27 @@
 namespace moe {
 namespace {
 
-MOE_INLINE bool has_pairs(const Projection& of) {
-  return of.element != Element::kFloat32 && of.element != Element::kFloat16 && of.block % 2 == 0;
-}
-
-// Whether the scratch holds bfloat16, for the instruction that multiplies those in pairs.
-MOE_INLINE bool in_pairs(const Job& job) {
-  return kHasPairs && !job.integers && job.bfloat16 && (!job.gate.values || has_pairs(job.gate)) && has_pairs(job.up) && has_pairs(job.down);
-}
-
 template <class Format>
 void multiply_either_way(const Job& job, Panel panel, Panel next, const float* const* rows, int count, float* out) {
   if constexpr (kHasPairs)
-    if (in_pairs(job)) return multiply_as<Pairs<Format>>(panel, next, rows, count, out);
+    if (job.form == Form::kPairs) return multiply_as<Pairs<Format>>(panel, next, rows, count, out);
   multiply_as<Format>(panel, next, rows, count, out);
 }
 
 void multiply(const Job& job, Panel panel, Panel next, const float* const* rows, int count, float* out) {
-  if (job.integers) return with_codes(panel.of, [&](auto codes) { multiply_integers<decltype(codes)>(panel, next, rows, count, out); });
+  if (is_integer(job.form))
+    return with_codes(job.form, panel.of, [&](auto codes) { multiply_integers<decltype(codes)>(panel, next, rows, count, out); });
   switch (panel.of.element) {
     case Element::kFloat32: return multiply_as<Float32>(panel, next, rows, count, out);
     case Element::kFloat16: return multiply_as<Float16>(panel, next, rows, count, out);
     case Element::kBfloat16: return multiply_either_way<Bfloat16>(job, panel, next, rows, count, out);
-    case Element::kFp8: return multiply_either_way<Fp8>(job, panel, next, rows, count, out);
-    case Element::kInt8: return multiply_either_way<Int8>(job, panel, next, rows, count, out);
-    case Element::kInt4: return multiply_either_way<Int4>(job, panel, next, rows, count, out);
+    case Element::kFp8:
+      if (panel.of.block % 8) return multiply_as<LoneFp8>(panel, next, rows, count, out);
+      return multiply_either_way<Fp8>(job, panel, next, rows, count, out);
+    case Element::kInt8: return (panel.of.block % 8 ? multiply_as<LoneInt8> : multiply_as<Int8>)(panel, next, rows, count, out);
+    case Element::kInt4: return multiply_as<Int4>(panel, next, rows, count, out);
     case Element::kMxfp4:
-    case Element::kNvfp4: return multiply_either_way<Fp4>(job, panel, next, rows, count, out);
+    case Element::kNvfp4: return multiply_as<Fp4>(panel, next, rows, count, out);
   }
 }
 
@@ -56,15 +50,15 @@ MOE_INLINE void read_floats(const Job& job, int row, int first, float* to) {
 
 void load_row(const Job& job, int row) {
   float* to = job.inputs + row * job.input_stride;
-  if (in_pairs(job)) {
+  if (job.form == Form::kPairs) {
     __builtin_memcpy(to, static_cast<const uint16_t*>(job.x) + int64_t{row} * job.hidden, 2 * job.hidden);
     __builtin_memset(reinterpret_cast<uint16_t*>(to) + job.hidden, 0, 2 * (job.up.inputs - job.hidden));
   } else {
-    const bool rounded = job.integers && !job.copies;
+    const bool rounded = is_integer(job.form) && !job.copies;
     alignas(kLine) float floats[kPanel];
     for (int first = 0; first < job.up.inputs; first += kPanel) {
       read_floats(job, row, first, rounded ? floats : to + first);
-      if (rounded) round_inputs(job.up, floats, first, to);
+      if (rounded) round_inputs(job, job.up, floats, first, to);
     }
   }
   for (int panel = 0; panel < job.down.panels; ++panel) __builtin_memset(sums_at(job, panel, row), 0, 4 * kPanel);
@@ -83,23 +77,23 @@ void copy_rows(const Job& job, const Group& group) {
     for (int r = 0; r < group.count; ++r) {
       const float* from = job.inputs + group.pairs[r].row * job.input_stride;
       float* to = input_of(job, group, r, which);
-      if (in_pairs(job)) {
+      if (job.form == Form::kPairs) {
         for (int i = 0; i < of.inputs; ++i)
           store(reinterpret_cast<uint16_t*>(to) + i, load<uint16_t>(reinterpret_cast<const uint16_t*>(from) + (order ? order[i] : i)));
         continue;
       }
       alignas(kLine) float floats[kPanel];
       for (int first = 0; first < of.inputs; first += kPanel) {
-        float* part = job.integers ? floats : to + first;
+        float* part = is_integer(job.form) ? floats : to + first;
         for (int i = 0; i < kPanel; ++i) part[i] = from[order ? order[first + i] : first + i];
-        if (job.integers) round_inputs(of, floats, first, to);
+        if (is_integer(job.form)) round_inputs(job, of, floats, first, to);
       }
     }
   }
 }
 
 void gate_and_up(const Job& job, const Group& group, int first_panel, int end_panel, int64_t then) {
-  const bool pairs = in_pairs(job), gated = job.gate.values;
+  const bool gated = job.gate.values;
   const float *gate_rows[kGroupRows], *up_rows[kGroupRows];
   alignas(kLine) float gates[kGroupRows][kPanel], ups[kGroupRows][kPanel];
   for (int r = 0; r < group.count; ++r) gate_rows[r] = input_of(job, group, r, 0), up_rows[r] = input_of(job, group, r, 1);
@@ -116,15 +110,15 @@ void gate_and_up(const Job& job, const Group& group, int first_panel, int end_pa
         const Floats first = gated ? load<Floats>(&gates[r][column]) * factor + gate.bias(column) : upped;
         const Floats value = activate(job, first, gated ? upped : splat(1));
         const int at = panel * kPanel + column;
-        if (job.integers) {
-          store(&ups[r][column], value);
-        } else if (pairs) {
+        if (is_integer(job.form)) {
+          store(&ups[r][column], job.form == Form::kShorts ? (Floats)round_to_bfloat16(value) : value);
+        } else if (job.form == Form::kPairs) {
           store(reinterpret_cast<uint16_t*>(to) + at, to_bfloat16(value));
         } else {
           store(to + at, job.bfloat16 ? (Floats)round_to_bfloat16(value) : value);
         }
       }
-      if (job.integers) round_inputs(job.down, ups[r], panel * kPanel, to);
+      if (is_integer(job.form)) round_inputs(job, job.down, ups[r], panel * kPanel, to);
     }
   }
 }
@@ -161,7 +155,7 @@ void store_row(const Job& job, int row) {
   }
 }
 
-constexpr Stages kStages{load_row, copy_rows, gate_and_up, down, store_row, project};
+constexpr Stages kStages{kHasPairs, kShortDot, load_row, copy_rows, gate_and_up, down, store_row, project};
 
 }  // namespace
 }  // namespace moe

@@ -11,7 +11,7 @@ from moe_cluster.kernels.cpu import openmp
 from moe_cluster.kernels.cpu.whole_step import WholeStep
 
 
-def try_forward(step: WholeStep, most_tokens: int, x: Any, ids: Any = None, weights: Any = None) -> Any:
+def try_forward(step: WholeStep, most_tokens: int, x: Any, logits: Any, ids: Any, weights: Any) -> Any:
     """Returns None for anything unusual or wrong. The caller then converts or refuses it in the usual way."""
     torch, spec = sys.modules.get("torch"), step.spec
     if torch is None or type(x) is not torch.Tensor or x.dtype is not getattr(torch, spec.dtype) or not x.is_cpu:
@@ -23,17 +23,29 @@ def try_forward(step: WholeStep, most_tokens: int, x: Any, ids: Any = None, weig
         or not x.is_contiguous()
     ):
         return None
-    routes = None, None
-    if ids is not None or weights is not None:
-        wanted = (*shape[:-1], spec.routing.top_k)
-        if not all(type(t) is torch.Tensor and t.shape == wanted and t.is_cpu for t in (ids, weights)):
+    routing = None, None, None
+    floats = torch.float32, torch.bfloat16
+    if logits is not None:
+        if ids is not None or weights is not None or not _is_plain(torch, logits, shape, spec.num_experts, floats):
             return None
-        if ids.dtype not in (torch.int32, torch.int64) or weights.dtype not in (torch.float32, torch.bfloat16):
+        logits = logits.float().contiguous()
+        routing = logits.data_ptr(), None, None
+    elif ids is not None or weights is not None:
+        top_k, integers = spec.routing.top_k, (torch.int32, torch.int64)
+        if not (_is_plain(torch, ids, shape, top_k, integers) and _is_plain(torch, weights, shape, top_k, floats)):
             return None
         ids = (ids if ids.dtype is torch.int32 else ids.clamp(-2, spec.num_experts).int()).contiguous()
         weights = weights.float().contiguous()
-        routes = ids.data_ptr(), weights.data_ptr()
+        routing = None, ids.data_ptr(), weights.data_ptr()
     y = torch.empty_like(x)
+    is_done = step.call(step.address, tokens, x.data_ptr(), *routing, y.data_ptr(), None, openmp.entry())
+    return y if is_done else None
+
+
+def _is_plain(torch: Any, tensor: Any, like: Any, width: int, dtypes: tuple[Any, ...]) -> bool:
     return (
-        y if step.call(step.address, tokens, x.data_ptr(), None, *routes, y.data_ptr(), None, openmp.entry()) else None
+        type(tensor) is torch.Tensor
+        and tensor.shape == (*like[:-1], width)
+        and tensor.is_cpu
+        and tensor.dtype in dtypes
     )

@@ -37,6 +37,11 @@ constexpr bool kWideDot = true;
 #else
 constexpr bool kWideDot = false;
 #endif
+#if defined(MOE_AVX2) || MOE_LANES == 16
+constexpr bool kShortDot = true;  // `dot_twos` is quicker than multiplying floats.
+#else
+constexpr bool kShortDot = false;
+#endif
 #if defined(MOE_NEON)
 constexpr bool kSignedDot = true;  // Elsewhere the weights' side of `dot_quads` is unsigned.
 #else
@@ -85,6 +90,7 @@ MOE_INLINE Words dot_quads(Words sums, Words a, Words b) { return add_shorts(sum
 MOE_INLINE Words dot_twos(Words sums, Words a, Words b) { return add_words(sums, (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b)); }
 #endif
 MOE_INLINE Ints load_int8(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
+MOE_INLINE Words widen(Halves bits) { return __builtin_convertvector(bits, Words); }
 MOE_INLINE Floats from_float16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }
 MOE_INLINE Halves load_int8_as_halves(const void* from) { return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
 template <int Plus>
@@ -93,17 +99,12 @@ MOE_INLINE Words twice_e2m1(Words codes) {
   return (Words)_mm512_shuffle_epi8(load<__m512i>(kTable), (__m512i)codes);
 }
 MOE_INLINE Ints byte_on_top(Words words, int byte) { return (Ints)((words << (24 - 8 * byte)) & 0xff000000); }
-// Of the lowest nibble of each half. The look-up reads five bits, so the table stands twice.
-MOE_INLINE Words e2m1_as_bfloat16(Words codes) {
-#define MOE_SIZES(sign) sign, sign + 0x3f00, sign + 0x3f80, sign + 0x3fc0, sign + 0x4000, sign + 0x4040, sign + 0x4080, sign + 0x40c0
-  static constexpr uint16_t kTable[32] = {MOE_SIZES(0), MOE_SIZES(0x8000), MOE_SIZES(0), MOE_SIZES(0x8000)};
-  return (Words)_mm512_permutexvar_epi16((__m512i)codes, load<__m512i>(kTable));
-}
 
 #elif defined(MOE_AVX2)
 
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
 MOE_INLINE Ints load_int8(const void* from) { return (Ints)_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i*)from)); }
+MOE_INLINE Words widen(Halves bits) { return (Words)_mm256_cvtepu16_epi32((__m128i)bits); }
 MOE_INLINE Floats from_float16(Halves bits) { return _mm256_cvtph_ps((__m128i)bits); }
 MOE_INLINE Halves load_int8_as_halves(const void* from) {
   return (Halves)_mm_cvtepi8_epi16(_mm_loadl_epi64((const __m128i*)from));
@@ -129,9 +130,10 @@ MOE_INLINE Floats dot_pairs(Words a, Words b, Floats c) {  // as vdpbf16ps: the 
 }
 MOE_INLINE Ints load_int8(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
 MOE_INLINE Halves load_int8_as_halves(const void* from) { return __builtin_convertvector(load<Bytes>(from), Halves); }
+MOE_INLINE Words widen(Halves bits) { return __builtin_convertvector(bits, Words); }
 // For finite values. Subnormals come out of normal arithmetic, since XLA's threads flush float32's own to zero.
 MOE_INLINE Floats from_float16(Halves bits) {
-  const Words wide = __builtin_convertvector(bits, Words);
+  const Words wide = widen(bits);
   const Floats normal = (Floats)(((wide & 0x7fff) << 13) + (112u << 23));
   const Floats size = select((wide & 0x7c00) == 0, normal + normal - 0x1p-14f, normal);
   return (Floats)((Words)size | (wide & 0x8000) << 16);
@@ -175,7 +177,7 @@ MOE_INLINE Words round_to_bfloat16(Floats value) {
 }
 
 MOE_INLINE Halves to_bfloat16(Floats value) { return __builtin_convertvector(round_to_bfloat16(value) >> 16, Halves); }
-MOE_INLINE Floats from_bfloat16(Halves bits) { return (Floats)(__builtin_convertvector(bits, Words) << 16); }
+MOE_INLINE Floats from_bfloat16(Halves bits) { return (Floats)(widen(bits) << 16); }
 
 }  // namespace
 }  // namespace moe

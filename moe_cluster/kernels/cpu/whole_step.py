@@ -1,4 +1,4 @@
-"""A step on a lone CPU device, as one call to the native library on the very buffers that XLA's program reads."""
+"""A step on this process's CPU devices, as one native call on the very buffers that XLA's program reads."""
 
 import ctypes
 from collections.abc import Sequence
@@ -21,40 +21,40 @@ def _struct(*runs: tuple[Any, str]) -> Any:
     return type("Struct", (ctypes.Structure,), {"_fields_": fields})
 
 
-# These agree with job.h and whole_step.cc.
+# These agree with job.h, experts.h and whole_step.cc.
 _Projection = _struct(
     (c_int32, "element scale block inputs panels"),
     (c_int64, "panel_bytes panel_scale_bytes"),
     (c_void_p, "values scales bias zero_points factors order"),
 )
+_Part = _struct((_Projection, "gate up down"), (c_int32, "first_slot slots"))
 _Stack = _struct(
-    (_Projection, "gate up down"), (c_int32, "activation gates_on_input integers slots"), (c_float, "alpha limit")
+    (ctypes.POINTER(_Part), "parts"), (c_int32, "count activation gates_on_input integers"), (c_float, "alpha limit")
 )
-_Router = _struct(
-    (c_void_p, "weight bias selection_bias shared_gate slot_of_expert"),
-    (c_int32, "experts top_k softmax select_first renormalize groups top_groups top2_sum"),
-    (c_float, "scale"),
+_Router = _struct((c_void_p, "weight bias selection_bias"), (c_int32 * 9, "rule"))
+_Layer = _struct(
+    (_Router, "router shared_gate"),
+    (c_void_p, "slot_of_expert"),
+    (_Stack, "routed shared"),
+    (c_int32, "hidden bfloat16 instruction_set threads"),
 )
-_Layer = _struct((_Router, "router"), (_Stack, "routed shared"), (c_int32, "hidden bfloat16 instruction_set threads"))
 
 
 class WholeStep:
     @staticmethod
     def covers(spec: LayerSpec) -> bool:
         """The rarer forms of a layer are left to XLA's program, which calls the same kernel."""
-        rule = spec.routing
-        rare_routing = rule.score not in ("softmax", "sigmoid") or rule.logit_cap or rule.zero_experts or rule.by_client
-        return not (rare_routing or spec.latent or spec.output_norm or spec.shared_scale != 1)
+        return native.can_route(spec.routing) and not (spec.latent or spec.output_norm or spec.shared_scale != 1)
 
     def __init__(self, spec: LayerSpec, kernel: native.NativeKernel, weights: LayerWeights[jax.Array]) -> None:
-        rule, router = spec.routing, weights.router
+        router = weights.router
         self.spec, self._pairs_buffer = spec, c_int32 * len(weights.experts.up.values)
         self._weights = weights  # The addresses below are good for as long as this holds them.
-        tables = router.weight, router.bias, router.selection_bias, router.shared_gate, weights.slot_of_expert
-        choice = spec.num_experts, rule.top_k, rule.score == "softmax", rule.select_first, rule.renormalize
-        grouping = rule.groups, rule.top_groups, rule.group_score == "top2_sum"
+        tables = map(_address, (router.weight, router.bias, router.selection_bias))
         self._layer = _Layer(
-            _Router(*map(_address, tables), *choice, *grouping, rule.scale),
+            _Router(*tables, native.rule_words(spec.routing, spec.num_experts)),
+            _Router(_address(router.shared_gate), None, None, native.rule_words(native.SHARED_GATE, 1)),
+            _address(weights.slot_of_expert),
             _stack(kernel, weights.experts, spec.experts, spec.hidden),
             _stack(kernel, weights.shared, spec.shared, spec.hidden) if weights.shared and spec.shared else _Stack(),
             spec.hidden,
@@ -80,7 +80,7 @@ class WholeStep:
 
 
 def _address(array: jax.Array | None) -> int | None:
-    return None if array is None else int(array.unsafe_buffer_pointer())
+    return None if array is None else int(array.addressable_data(0).unsafe_buffer_pointer())
 
 
 def _stack(kernel: native.NativeKernel, weights: ExpertWeights[jax.Array], spec: ExpertSpec, hidden: int) -> Any:
@@ -94,14 +94,19 @@ def _stack(kernel: native.NativeKernel, weights: ExpertWeights[jax.Array], spec:
 
     hidden, width = round_up(hidden, native.PANEL), weights.up.values.shape[2] * native.PANEL
     formats, activation = spec.formats, spec.activation
+    parts = []
+    for place, shard in enumerate(weights.up.values.addressable_shards):
+        if shard.replica_id == 0:
+            own = jax.tree.map(lambda array, place=place: array.addressable_data(place), weights)
+            inward = projection(own.gate, formats.gate, hidden), projection(own.up, formats.up, hidden)
+            down = projection(own.down, formats.down, width)
+            parts.append(_Part(*inward, down, shard.index[0].start or 0, len(own.up.values)))
     return _Stack(
-        projection(weights.gate, formats.gate, hidden),
-        projection(weights.up, formats.up, hidden),
-        projection(weights.down, formats.down, width),
+        (_Part * len(parts))(*parts),
+        len(parts),
         native.ACTIVATIONS.index(activation.name),
         spec.gates_on == "input",
         kernel.rounds(spec.used_formats),
-        len(weights.up.values),
         activation.alpha,
         activation.limit,
     )
