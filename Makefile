@@ -72,6 +72,7 @@ lint: $(READY)
 bench: $(READY) .venv-vllm/.kernels-ready peers
 	$(BIN)/python -m benchmarks.layer
 	$(BIN)/python -m benchmarks.layer.quantised
+	$(BIN)/python -m benchmarks.survey --quick
 	$(BIN)/python -m benchmarks.formats
 	$(BIN)/python -m benchmarks.model
 	$(BIN)/python -m benchmarks.engines.compiled

@@ -20,6 +20,7 @@ struct Graph {
 struct Layer {
   ggml_tensor *router, *gate, *up, *down;
   int top_k;
+  ggml_tensor *router_bias, *gate_bias, *up_bias, *down_bias;  // gpt-oss's, with its activation; else null
   Graph graph;  // for the last number of tokens
 };
 
@@ -56,12 +57,18 @@ Graph new_graph(const Layer& layer, int64_t tokens) {
   ggml_tensor* x = ggml_new_tensor_2d(c, GGML_TYPE_F32, hidden, tokens);
   ggml_set_input(x);
   ggml_tensor* logits = ggml_mul_mat(c, layer.router, x);
+  if (layer.router_bias) logits = ggml_add(c, logits, layer.router_bias);
   ggml_tensor* ids = ggml_argsort_top_k(c, logits, k);
   ggml_tensor* chosen = ggml_get_rows(c, ggml_reshape_3d(c, logits, 1, experts, tokens), ids);
   ggml_tensor* gates = ggml_reshape_3d(c, ggml_soft_max(c, ggml_reshape_2d(c, chosen, k, tokens)), 1, k, tokens);
   ggml_tensor* rows = ggml_reshape_3d(c, x, hidden, 1, tokens);
-  ggml_tensor* inner = ggml_swiglu_split(c, ggml_mul_mat_id(c, layer.gate, rows, ids), ggml_mul_mat_id(c, layer.up, rows, ids));
-  ggml_tensor* parts = ggml_mul(c, ggml_mul_mat_id(c, layer.down, inner, ids), gates);
+  const auto project = [&](ggml_tensor* weights, ggml_tensor* bias, ggml_tensor* input) {
+    ggml_tensor* product = ggml_mul_mat_id(c, weights, input, ids);
+    return bias ? ggml_add_id(c, product, bias, ids) : product;
+  };
+  ggml_tensor *gate = project(layer.gate, layer.gate_bias, rows), *up = project(layer.up, layer.up_bias, rows);
+  ggml_tensor* inner = layer.gate_bias ? ggml_swiglu_oai(c, gate, up, 1.702f, 7) : ggml_swiglu_split(c, gate, up);
+  ggml_tensor* parts = ggml_mul(c, project(layer.down, layer.down_bias, inner), gates);
   ggml_tensor* y = nullptr;
   for (int i = 0; i < k; ++i) {
     ggml_tensor* part = ggml_view_2d(c, parts, hidden, tokens, parts->nb[2], i * parts->nb[1]);
@@ -87,10 +94,19 @@ extern "C" Layer* new_layer(const char* type_name, bool repack, const int* sizes
   auto type = GGML_TYPE_F32;
   while (!ggml_type_name(type) || std::strcmp(ggml_type_name(type), type_name)) type = static_cast<ggml_type>(type + 1);
   const int experts = sizes[0], hidden = sizes[1], width = sizes[2];
+  if (hidden % ggml_blck_size(type) || width % ggml_blck_size(type)) return nullptr;
   ggml_tensor* gates = new_weights(type, repack, gate, hidden, width, experts);
   if (!gates) return nullptr;
   return new Layer{new_weights(GGML_TYPE_F32, false, router, hidden, experts, 1), gates,
                    new_weights(type, repack, up, hidden, width, experts), new_weights(type, repack, down, width, hidden, experts), sizes[3]};
+}
+
+extern "C" void add_biases(Layer* layer, const float* router, const float* gate, const float* up, const float* down) {
+  const int64_t experts = layer->router->ne[1], hidden = layer->down->ne[1], width = layer->down->ne[0];
+  layer->router_bias = new_weights(GGML_TYPE_F32, false, router, experts, 1, 1);
+  layer->gate_bias = new_weights(GGML_TYPE_F32, false, gate, width, experts, 1);
+  layer->up_bias = new_weights(GGML_TYPE_F32, false, up, width, experts, 1);
+  layer->down_bias = new_weights(GGML_TYPE_F32, false, down, hidden, experts, 1);
 }
 
 // Builds the graph for these tokens and copies them in. Neither is timed.

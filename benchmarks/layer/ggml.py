@@ -25,18 +25,25 @@ def _library() -> ctypes.CDLL:
     return library
 
 
+def _floats(*tensors: torch.Tensor) -> list[Any]:
+    return [tensor.float().contiguous().numpy().ctypes for tensor in tensors]
+
+
 class Ggml:
-    """Blocks in one of ggml's types. It is false if they were to be repacked, and ggml does not do that here."""
+    """Blocks in one of ggml's types. It is false if their shape does not fit it, or ggml cannot repack it."""
 
     def __init__(self, blocks: Sequence[Any], top_k: int, type: str, repack: bool) -> None:
         self._layers = []
         for weights in map(plain_weights, blocks):
-            arrays = [t.float().contiguous() for t in (weights["router"], *weights["w13"].chunk(2, 1), weights["w2"])]
-            sizes, addresses = (
-                np.array([*weights["w2"].shape, top_k], np.int32),
-                (c_void_p(t.data_ptr()) for t in arrays),
-            )
-            self._layers.append(c_void_p(_library().new_layer(type.encode(), repack, sizes.ctypes, *addresses)))
+            has_biases = "b2" in weights  # gpt-oss, whose gate and up interleave
+            inward = (weights["w13"][:, ::2], weights["w13"][:, 1::2]) if has_biases else weights["w13"].chunk(2, 1)
+            sizes = np.array([*weights["w2"].shape, top_k], np.int32)
+            matrices = _floats(weights["router"], *inward, weights["w2"])
+            layer = c_void_p(_library().new_layer(type.encode(), repack, sizes.ctypes, *matrices))
+            if layer and has_biases:
+                biases = weights["router_bias"], weights["b13"][:, ::2], weights["b13"][:, 1::2], weights["b2"]
+                _library().add_biases(layer, *_floats(*biases))
+            self._layers.append(layer)
 
     def __bool__(self) -> bool:
         return all(self._layers)

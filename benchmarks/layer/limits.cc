@@ -56,7 +56,7 @@ extern "C" double multiply(int64_t turns) {
 }
 
 // The same for bytes. Without a dot instruction, the best is a product into 16-bit sums.
-extern "C" double multiply_integers(int64_t turns) {
+extern "C" double multiply_bytes(int64_t turns) {
   constexpr int kChains = kBytes == 64 ? 24 : 12;
   typedef int16_t Shorts __attribute__((vector_size(kBytes)));
   Shorts sums[kChains] = {}, a = Shorts{} + 1, b = a;
@@ -84,4 +84,29 @@ extern "C" double multiply_integers(int64_t turns) {
     }
   }
   return double(turns) * kChains * per_turn;
+}
+
+// The same for 16-bit integers, on x86. Elsewhere the kernel multiplies floats instead.
+extern "C" double multiply_shorts(int64_t turns) {
+#if defined(__AVX2__)
+  constexpr int kChains = kBytes == 64 ? 24 : 12;
+  typedef int32_t Ints __attribute__((vector_size(kBytes)));
+  Ints sums[kChains] = {}, a = Ints{} + 1, b = a;
+  for (int64_t turn = 0; turn < turns; ++turn) {
+#pragma GCC unroll 24
+    for (int chain = 0; chain < kChains; ++chain) {
+#if defined(__AVX512VNNI__)
+      sums[chain] = (Ints)_mm512_dpwssd_epi32((__m512i)sums[chain], (__m512i)a, (__m512i)b);
+#elif defined(__AVX512F__)
+      sums[chain] += (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#else
+      sums[chain] += (Ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#endif
+      asm volatile("" : "+v"(sums[chain]), "+v"(a));
+    }
+  }
+  return double(turns) * kChains * kBytes;
+#else
+  return multiply(turns);
+#endif
 }

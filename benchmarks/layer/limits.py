@@ -2,13 +2,14 @@
 
 import ctypes
 import os
+import statistics
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -18,18 +19,23 @@ _BYTES = 768 << 20  # far beyond any cache
 _WAYS = [(streams, ahead) for streams in (1, 2, 4, 8) for ahead in (0, 2048)]
 
 
+Arithmetic = Literal["floats", "shorts", "bytes"]
+
+
 class Limit(NamedTuple):
     bytes_per_second: float
-    flops: float
-    integer_ops: float  # a second, on bytes
+    # Operations a second, on floats, on 16-bit integers and on 8-bit ones.
+    floats: float
+    shorts: float
+    bytes: float
 
-    def seconds(self, size: float, operations: float, integers: bool = False) -> float:
-        return max(size / self.bytes_per_second, operations / (self.integer_ops if integers else self.flops))
+    def seconds(self, size: float, operations: float, arithmetic: Arithmetic = "floats") -> float:
+        """Floats can always stand in for integers."""
+        return max(size / self.bytes_per_second, operations / max(self.floats, getattr(self, arithmetic)))
 
     def __str__(self) -> str:
-        return "the machine reads {:.0f} GB/s, and does {:.0f} GFLOP/s or {:.0f} GOP/s in int8".format(
-            *(r / 1e9 for r in self)
-        )
+        text = "the machine reads {:.0f} GB/s, and does {:.0f} GFLOP/s, {:.0f} GOP/s in int16 or {:.0f} in int8"
+        return text.format(*(rate / 1e9 for rate in self))
 
 
 class Gauge:
@@ -38,7 +44,9 @@ class Gauge:
             flags = ["-O3", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC", "-o", f"{folder}/limits.so"]
             subprocess.run([os.environ.get("CXX", "c++"), *flags, Path(__file__).with_suffix(".cc")], check=True)
             self._library = ctypes.CDLL(f"{folder}/limits.so")
-        self._library.multiply.restype = self._library.multiply_integers.restype = ctypes.c_double
+        self._loops = self._library.multiply, self._library.multiply_shorts, self._library.multiply_bytes
+        for loop in self._loops:
+            loop.restype = ctypes.c_double
         cores = sorted(os.sched_getaffinity(0))[: usable_cores()]
         self._threads = [ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {c})) for c in cores]
         self._parts = np.array_split(np.ones(_BYTES, np.uint8), usable_cores())
@@ -46,13 +54,19 @@ class Gauge:
 
     def measure(self) -> Limit:
         """The best of a few tries: a neighbour can only lower a reading, and a low limit would flatter us."""
-        loops = self._library.multiply, self._library.multiply_integers
-        rates = [max(self._rate(loop) for _ in range(3)) for loop in loops]
-        return Limit(max(self._bandwidth(self._way) for _ in range(3)), *rates)
+        return Limit(max(self._bandwidth(self._way) for _ in range(3)), *map(self._rate, self._loops))
 
     def _rate(self, loop: Callable[[ctypes.c_int64], float]) -> float:
-        seconds, operations = self._on_every_core(lambda _: loop(ctypes.c_int64(5_000_000)))
-        return float(sum(operations) / seconds)
+        """Each core times itself, while all are busy. The time to wake one would read as a lower rate."""
+
+        def own_rate(_: np.ndarray) -> float:
+            rates = []
+            for _turn in range(15):
+                started = time.perf_counter()
+                rates.append(loop(ctypes.c_int64(1_000_000)) / (time.perf_counter() - started))
+            return statistics.quantiles(rates)[-1]  # not the best, which may have had a core's twin to itself
+
+        return float(sum(self._on_every_core(own_rate)[1]))
 
     def _bandwidth(self, way: tuple[int, int]) -> float:
         def read(part: np.ndarray) -> None:

@@ -4,10 +4,12 @@ It needs `make peers`. Each of our ways meets the fastest peer with as many bits
 """
 
 import argparse
+import multiprocessing
 import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ import transformers
 import moe_cluster
 from benchmarks.layer import shapes
 from benchmarks.layer.ggml import Ggml
-from benchmarks.layer.limits import Gauge, Limit
+from benchmarks.layer.limits import Arithmetic, Gauge, Limit
 from benchmarks.layer.peers import KT_FOLDER, KTransformers
 from benchmarks.timing import medians, print_table
 
@@ -28,7 +30,11 @@ class Way(NamedTuple):
     activations: Any = None
 
     def __str__(self) -> str:
-        return f"{self.quantize or 'bfloat16'}, {'int8 activations' if self.activations else 'exact'}"
+        return (self.quantize or "bfloat16") + ", int8 activations" * bool(self.activations)
+
+    @property
+    def arithmetic(self) -> Arithmetic:
+        return "bytes" if self.activations else "floats" if self.quantize in (None, "fp8") else "shorts"
 
 
 class Result(NamedTuple):
@@ -40,6 +46,7 @@ class Result(NamedTuple):
 
 WAYS = [
     Way(16, None),
+    Way(8, "fp8"),
     *(
         Way(bits, name, rounded)
         for bits, name in ((8, "int8"), (4, "mxfp4"), (4, "int4"))
@@ -47,7 +54,7 @@ WAYS = [
     ),
 ]
 GGML_TYPES = {"bf16": 16, "q8_0": 8, "mxfp4": 4, "q4_0": 4, "q4_K": 4}
-_ERRORS = {16: 0.03, 8: 0.04, 4: 0.25}  # of the median row, against bfloat16 weights
+_ERRORS = {16: 0.03, 8: 0.06, 4: 0.25}  # of the median row, against bfloat16 weights
 Results = dict[tuple[str, Way], dict[int, Result]]  # by shape and way, then by tokens
 
 
@@ -57,9 +64,10 @@ def peers_of(blocks: list[Any], top_k: int) -> dict[str, tuple[int, Any]]:
     for type, bits in GGML_TYPES.items():
         if repacked := Ggml(blocks, top_k, type, repack=True):
             peers[f"ggml {type.upper()}, repacked"] = bits, repacked
-        if not repacked or type == "q4_K":
-            peers[f"ggml {type.upper()}"] = bits, Ggml(blocks, top_k, type, repack=False)
-    for element in ("mxfp4", "int4") if (KT_FOLDER / "kt_kernel").exists() else ():
+        if (not repacked or type == "q4_K") and (plain := Ggml(blocks, top_k, type, repack=False)):
+            peers[f"ggml {type.upper()}"] = bits, plain
+    has_biases = hasattr(blocks[0].experts, "down_proj_bias")  # Our way into kt-kernel passes none.
+    for element in ("mxfp4", "int4") if (KT_FOLDER / "kt_kernel").exists() and not has_biases else ():
         try:
             peers[f"kt-kernel {element}"] = 4, KTransformers(blocks, top_k, element)
         except subprocess.CalledProcessError as error:
@@ -67,7 +75,10 @@ def peers_of(blocks: list[Any], top_k: int) -> dict[str, tuple[int, Any]]:
     return peers
 
 
-def contest(shape: str, counts: list[int], gauge: Gauge, results: Results) -> list[Limit]:
+@torch.no_grad()
+def contest(shape: str, counts: list[int]) -> tuple[Results, list[Limit]]:
+    transformers.logging.set_verbosity_error()  # about the layers that are left out
+    gauge, results = Gauge(), Results()
     blocks, limits = shapes.stock_blocks(shape), list[Limit]()
     ours = {
         way: moe_cluster.load(
@@ -104,11 +115,11 @@ def contest(shape: str, counts: list[int], gauge: Gauge, results: Results) -> li
         for way, experts in ours.items():
             size = experts.runtime.weights.bytes_per_device / len(blocks) * used / info.num_experts
             peer = min((name for name, (bits, _) in peers.items() if bits == way.bits), key=seconds.__getitem__)
-            least = limit.seconds(size, operations, integers=bool(way.activations))
+            least = limit.seconds(size, operations, way.arithmetic)
             results.setdefault((shape, way), {})[tokens] = Result(seconds[str(way)], least, peer, seconds[peer])
     for _, peer in peers.values():
         getattr(peer, "close", tuple)()
-    return limits
+    return results, limits
 
 
 def plot(results: Results, file: Path) -> None:
@@ -118,7 +129,10 @@ def plot(results: Results, file: Path) -> None:
     figure = Figure((4.4 * len(names), 3.6), layout="constrained")
     panels = dict(zip(names, figure.subplots(1, len(names), sharey=True, squeeze=False)[0], strict=True))
     for (shape, way), row in results.items():
-        ratios, colour = [r.peer_seconds / r.seconds for r in row.values()], f"C{(WAYS.index(way) + 1) // 2}"
+        ratios, colour = (
+            [r.peer_seconds / r.seconds for r in row.values()],
+            f"C{[own.quantize for own in WAYS].index(way.quantize)}",
+        )
         panels[shape].plot(list(row), ratios, "o-" if way.activations else "o--", color=colour, label=str(way))
         panels[shape].axhline(1, color="grey", linestyle=":")
         panels[shape].set(title=shape, xlabel="tokens", xscale="log")
@@ -128,15 +142,17 @@ def plot(results: Results, file: Path) -> None:
     figure.savefig(file, dpi=100)
 
 
-@torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.layer.quantised", description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=shapes.SHAPES[:2], default=shapes.SHAPES[:2])
+    parser.add_argument("--shapes", nargs="+", choices=shapes.SHAPES, default=shapes.SHAPES)
     parser.add_argument("--tokens", nargs="+", type=int, default=shapes.TOKENS)
     parser.add_argument("--plot", type=Path, default=Path("build/quantised.png"), metavar="FILE")
-    options, gauge, results = parser.parse_args(), Gauge(), Results()
-    transformers.logging.set_verbosity_error()  # about the layers that are left out
-    limits = [limit for shape in options.shapes for limit in contest(shape, options.tokens, gauge, results)]
+    options, results, limits = parser.parse_args(), Results(), list[Limit]()
+    for shape in options.shapes:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as own:  # ggml's weights are never freed.
+            found, measured = own.submit(contest, shape, options.tokens).result()
+        results |= found
+        limits += measured
     print(Limit(*map(statistics.median, zip(*limits, strict=True))))
     counts = [f"{tokens:,}" for tokens in options.tokens]
     rows = [
