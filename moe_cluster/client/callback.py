@@ -20,8 +20,8 @@ from jax.sharding import AbstractMesh
 
 from moe_cluster.calls import Call
 from moe_cluster.errors import KINDS, Error, InternalError
-from moe_cluster.on_devices import Axes, on_devices, varying_along, varying_axes
-from moe_cluster.traced import TracedCall
+from moe_cluster.traced.call import TracedCall
+from moe_cluster.traced.devices import Axes, on_devices, varying_along, varying_axes
 
 Send = Callable[[Call], np.ndarray]
 

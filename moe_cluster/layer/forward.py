@@ -21,7 +21,7 @@ from moe_cluster.layer.gather import gather_experts
 from moe_cluster.layer.plan import Plan
 from moe_cluster.layer.routing import TopK, choose, project
 from moe_cluster.planning.buckets import token_multiple
-from moe_cluster.traced import without_gradient
+from moe_cluster.traced.call import without_gradient
 
 Result = TypeVar("Result")
 Given = Float[Array, "T E"] | TopK | None  # the caller's logits, the caller's routes, or neither

@@ -9,8 +9,8 @@ from jax import lax
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.layer import LayerWeights, Plan, TopK, moe
-from moe_cluster.on_devices import on_devices, varying_along, varying_axes
-from moe_cluster.traced import TracedCall
+from moe_cluster.traced.call import TracedCall
+from moe_cluster.traced.devices import on_devices, varying_along, varying_axes
 
 
 def inline(call: TracedCall, plans: Mapping[int, Plan], weights: Mapping[int, LayerWeights[jax.Array]]) -> jax.Array:

@@ -23,7 +23,7 @@ from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.inlined import inline
 from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.spec import Activations, Choices, ComputeDtype, MeshShape
-from moe_cluster.traced import TracedCall
+from moe_cluster.traced.call import TracedCall
 from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
 from moe_cluster.wire.passes import LONGEST_WAIT_SECONDS, PassCall, Passes
 from moe_cluster.wire.rows import bad_value

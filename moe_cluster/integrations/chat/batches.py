@@ -23,7 +23,7 @@ _STEP_TOKENS = 512  # A longer prompt is read over several steps, so that the ot
 OnToken = Callable[[Chat, int | Exception], bool]
 
 
-class Batch(Protocol):
+class ChatBatch(Protocol):
     longest_chat: float  # in tokens, with its prompt
 
     def add(self, chat: Chat, sampler: Sampler) -> None: ...
@@ -32,7 +32,7 @@ class Batch(Protocol):
         """If it raises, the batch cannot be used again."""
 
 
-def make_batch(model: Any, takes_images: bool, cache_tokens: int) -> Batch:
+def make_batch(model: Any, takes_images: bool, cache_tokens: int) -> ChatBatch:
     """Raises the service's errors, since it runs the model."""
     # An earlier batch may have changed the model's attention.
     attention = model.config._attn_implementation.removeprefix("paged|").removesuffix("_by_chat")

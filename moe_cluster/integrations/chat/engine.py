@@ -22,7 +22,7 @@ from moe_cluster.errors import (
     WeightsChangedError,
     one_line,
 )
-from moe_cluster.integrations.chat.batches import Batch, Queue, make_batch
+from moe_cluster.integrations.chat.batches import ChatBatch, Queue, make_batch
 from moe_cluster.integrations.chat.sampling import Chat, Sampler
 from moe_cluster.integrations.transformers import check_now, from_pretrained
 
@@ -40,7 +40,7 @@ class Checkpoint(NamedTuple):
     adapter: str | os.PathLike[str] | None
 
 
-class Engine:
+class ChatEngine:
     def __init__(
         self, checkpoint: Checkpoint, experts: Client, probe: Client, cache_tokens: int, takes_images: bool
     ) -> None:
@@ -60,7 +60,7 @@ class Engine:
         self._is_stopped = False
         self._failure: tuple[object, float, str] | None = None  # of a reload: its version, its time and its cause
         self._model = self._load(checkpoint, strictly=False)
-        self._batch: Batch | None = make_batch(self._model, takes_images, cache_tokens)
+        self._batch: ChatBatch | None = make_batch(self._model, takes_images, cache_tokens)
         self._version = _version(experts.describe())  # of the service, that the model belongs to
 
     def run(self) -> None:

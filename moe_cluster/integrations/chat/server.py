@@ -18,7 +18,7 @@ from transformers.cli.serving.utils import GenerationState, Modality, ModelNotSe
 
 from moe_cluster.client import Client
 from moe_cluster.errors import CheckpointError, Error, InternalError, ResourceExhaustedError, one_line
-from moe_cluster.integrations.chat.engine import Checkpoint, Engine
+from moe_cluster.integrations.chat.engine import ChatEngine, Checkpoint
 from moe_cluster.integrations.chat.handlers import Chats, Completions, EngineLink, RefusedField, Responses, openai_error
 from moe_cluster.kernels.cpu import openmp
 from moe_cluster.transport.credentials import Tls
@@ -37,7 +37,7 @@ class ChatServer:
         self._loader = _Loader(checkpoint)
         config, processor = self._loader.load_config("")[0], self._loader.load_processor("")
         takes_images = ModelLoader.get_model_modality(config, processor) != Modality.LLM
-        self.engine = Engine(checkpoint, experts, probe, cache_tokens, takes_images)
+        self.engine = ChatEngine(checkpoint, experts, probe, cache_tokens, takes_images)
         state = GenerationState(continuous_batching=not takes_images)
         connection = self.engine.requests, self.engine.results, 0
         self._link = EngineLink(self._name, self._loader, state, connection=connection)
