@@ -23,7 +23,7 @@ from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import to_dict
 from moe_cluster.wire.direct import Envelope, Reply, joined
 from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
-from moe_cluster.wire.passes import PassCall
+from moe_cluster.wire.passes import PassCall, Passes
 from moe_cluster.wire.rows import cast, renumbered
 
 T = TypeVar("T")
@@ -57,7 +57,8 @@ class Core:
     versions: Versions
 
     def __post_init__(self) -> None:
-        self.pool = Pool(self.dialing, self.versions)
+        self.pool = Pool(self.dialing, self.versions, Passes())
+        self._loop: asyncio.AbstractEventLoop | None = None
         self.closed = False
         self._has_choice = len(self.dialing.addresses) > 1 or is_dns_name(self.dialing.addresses[0])
         self._closing = asyncio.Event()
@@ -69,6 +70,15 @@ class Core:
         for new, old in zip(core.pool.upstreams, self.pool.upstreams, strict=True):
             new.offered = old.offered
         return core
+
+    def move_to(self, loop: asyncio.AbstractEventLoop) -> None:
+        """Another loop's sockets close when they are collected, since that loop no longer runs."""
+        if self._loop not in (None, loop):
+            for upstream in self.pool.upstreams:
+                upstream.channel.close()
+            self.pool = Pool(self.dialing, self.versions, self.pool.passes)
+            self._closing = asyncio.Event()
+        self._loop = loop
 
     def enter(
         self, caller: object, layer: int, x: Any, routing: tuple[Any, ...], in_fp8: bool, on_reply: OnReply
@@ -85,6 +95,15 @@ class Core:
 
     def leave(self, call: Outgoing, reply: Reply | None, taken: bool = True) -> None:
         self.pool.passes.leave(call.place, reply is not None, taken)
+
+    async def answer(self, call: Outgoing, attempts: Attempts, taken: bool) -> Any:
+        """`forward`, and then `leave`. `taken` says whether the caller has the answer once this returns."""
+        reply = None
+        try:
+            reply = await self.forward(call, attempts)
+        finally:
+            self.leave(call, reply, taken or reply is None)
+        return call.answer(reply)
 
     async def forward(self, call: Outgoing, attempts: Attempts) -> Reply:
         replies: list[Reply] = []
@@ -154,7 +173,7 @@ class Core:
         self.pool.passes.forget()
         return whole
 
-    async def call(self, method: str, request: Any, attempts: Attempts) -> Any:
+    async def call(self, attempts: Attempts, method: str, request: Any) -> Any:
         """A gRPC call to any one address. Returns its reply as a dict."""
 
         async def once() -> Any:
@@ -168,7 +187,7 @@ class Core:
 
         return to_dict(await self._retrying(once, attempts))
 
-    async def update(self, request: pb.UpdateRequest, attempts: Attempts, tell: OnProgress) -> list[UpdateProgressDict]:
+    async def update(self, attempts: Attempts, request: pb.UpdateRequest, tell: OnProgress) -> list[UpdateProgressDict]:
         layers: list[UpdateProgressDict] = []
 
         def note(message: pb.UpdateProgress) -> None:

@@ -24,11 +24,11 @@ _STRAGGLER_SECONDS = 1.0  # for which the other addresses are awaited, once one 
 
 
 class Pool:
-    def __init__(self, dialing: Dialing, versions: Versions) -> None:
+    def __init__(self, dialing: Dialing, versions: Versions, passes: Passes) -> None:
         self.upstreams = [Upstream(address, dialing) for address in dialing.addresses]
         self.turns = Turns(random.randrange(len(self.upstreams)))
         self.successors: dict[int, int] = {}
-        self.passes = Passes()
+        self.passes = passes
         self._versions = versions
         self._checked: list[Description] = []  # those that were last seen to agree
         self._untold: set[tuple[str, str]] = set()  # pairs of addresses that cannot be compared

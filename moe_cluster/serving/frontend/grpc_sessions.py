@@ -10,10 +10,11 @@ from typing import Any
 
 import grpc
 
-from moe_cluster.errors import Error, InvalidArgumentError, UnavailableError
+from moe_cluster.calls import Inputs
+from moe_cluster.errors import Error, UnavailableError
 from moe_cluster.serving.admission import Lease
 from moe_cluster.serving.ingress import Ingress
-from moe_cluster.serving.jobs import Job
+from moe_cluster.serving.sessions import Session
 from moe_cluster.wire import moe_pb2 as pb
 from moe_cluster.wire.codec import error_reply
 from moe_cluster.wire.direct import Envelope, Reply
@@ -23,6 +24,7 @@ from moe_cluster.wire.passes import Mark
 # Past either of these a stream is not read, so a client that reads no replies fills its own buffers and not ours.
 _STREAM_REQUESTS = 1024
 _STREAM_BYTES = 256 << 20
+_DROPPED = "the reply was dropped, since the client did not read those before it"
 _SLOWEST = 50e6  # bytes a second. gRPC does not show a reply's progress, so one that takes longer counts as stalled.
 
 
@@ -31,42 +33,39 @@ def client_of(context: Any) -> int:
     return int.from_bytes(hashlib.blake2b(context.peer().encode(), digest_size=8).digest())
 
 
-class _RpcSession:
+class _RpcSession(Session):
     def __init__(self, ingress: Ingress, context: Any) -> None:
-        self.client = client_of(context)
-        self._ingress = ingress
-        self._admission = ingress.admission
+        super().__init__(ingress, client_of(context))
         self._context = context
+        self._loop = asyncio.get_running_loop()
         self._sent_by = math.inf  # when the reply that gRPC is sending should have left
 
     def stalled_seconds(self, now: float) -> float:
         return now - self._sent_by
 
-    def evict(self) -> None:
-        """gRPC cannot take back a reply that it is sending."""
-
-    def _accept(self, parsed: Parsed, lease: Lease, timeout: float | None) -> Job:
+    def _request(self, parsed: Parsed, timeout: float | None) -> tuple[Envelope, Inputs]:
         request = parsed.message
         mark = Mark(request.part_of.id, request.part_of.continues, request.part_of.ends)
         digest = request.weights_digest[:64]
         envelope = Envelope(request.layer, timeout or 0, request.impatient, digest, client=self.client, mark=mark)
-        return self._ingress.accept(request.id, lease, envelope, parsed.inputs())
+        return envelope, parsed.inputs()
 
     def _sending(self, reply: bytes) -> bytes:
         self._sent_by = time.monotonic() + len(reply) / _SLOWEST
         return reply
 
-    def _interrupt(self, job: Job) -> None:
+    def _interrupt(self) -> None:
         """The call's own deadline has passed, or its client has gone."""
-        left = self._context.time_remaining()
-        if left is not None:
-            job.deadline = min(job.deadline, time.monotonic() + left)
-        self._ingress.cancel(job)
+        for job in list(self._jobs.values()):
+            if (left := self._context.time_remaining()) is not None:
+                job.deadline = min(job.deadline, time.monotonic() + left)
+            self._ingress.cancel(job)
 
 
 class UnarySession(_RpcSession):
     async def run(self) -> bytes:
-        context, answer = self._context, asyncio.get_running_loop().create_future()
+        context = self._context
+        self._answer: asyncio.Future[Reply | Error] = self._loop.create_future()
         try:
             lease = self._admission.admit(self)
             context.add_done_callback(lambda _: self._admission.release(lease))
@@ -74,29 +73,33 @@ class UnarySession(_RpcSession):
             async with lease.account.receiving:
                 parsed = read_message(pb.ForwardRequest, await context.read())
             self._admission.charge(lease, parsed.size)
-            timeout = parsed.message.timeout_seconds or context.time_remaining()
-            job = self._accept(parsed, lease, timeout)
         except Error as error:
             self._ingress.refused(error)
             raise
-        self._ingress.start(job, lambda got: None if answer.done() else answer.set_result(got), lease)
+        timeout = parsed.message.timeout_seconds or context.time_remaining()
+        self._accept(parsed.message.id, lease, partial(self._request, parsed, timeout))
         try:
-            outcome = await answer
-        except asyncio.CancelledError:
-            self._interrupt(job)
-            raise
+            outcome = await self._answer
+        finally:
+            self._interrupt()
         if isinstance(outcome, Error):
             raise outcome
         return self._sending(write_reply(parsed.message.id, parsed.message.x.shape[:], outcome))
+
+    def evict(self) -> None:
+        """gRPC cannot take back a reply that it is sending."""
+
+    def _send(self, id: int, outcome: Reply | Error, lease: Lease | None) -> None:
+        if not self._answer.done():
+            self._answer.set_result(outcome)
 
 
 class StreamSession(_RpcSession):
     def __init__(self, ingress: Ingress, context: Any) -> None:
         super().__init__(ingress, context)
-        self._jobs: dict[int, Job] = {}
         self._replies: deque[tuple[int, bytes, Lease | None]] = deque()  # The first is being written.
-        self._loop = asyncio.get_running_loop()
-        self._held = 0  # bytes, of its leases
+        self._forms: dict[Lease, tuple[list[int], int]] = {}  # each request's shape and bytes
+        self._held = 0  # the sum of those bytes
         self._news, self._written = asyncio.Event(), asyncio.Event()
 
     async def run(self) -> None:
@@ -114,8 +117,7 @@ class StreamSession(_RpcSession):
             reader.result()
         finally:
             reader.cancel()
-            for job in list(self._jobs.values()):
-                self._interrupt(job)
+            self._interrupt()
             while self._replies:
                 self._release(self._replies.pop()[2])
             self._admission.close_stream(self.client)
@@ -131,45 +133,34 @@ class StreamSession(_RpcSession):
         self._replies = deque([stuck])
         for id, reply, lease in waiting:
             if lease:
-                self._release(lease)
-                error = UnavailableError("the reply was dropped, since the client did not read those before it")
-                reply = error_reply(id, error).SerializeToString()
-            self._replies.append((id, reply, None))
+                self._send(id, UnavailableError(_DROPPED), lease)
+            else:
+                self._replies.append((id, reply, None))
 
     async def _read(self) -> None:
         while (data := await self._context.read()) is not grpc.aio.EOF:
-            parsed = read_message(pb.ForwardRequest, data)  # A message with no id to answer ends the stream.
-            if not parsed.message.cancel:
-                self._start(parsed)
-            elif job := self._jobs.get(parsed.message.id):
-                self._ingress.cancel(job)
-            del data, parsed
+            self._receive(read_message(pb.ForwardRequest, data))  # A message with no id to answer ends the stream.
+            del data
             while len(self._jobs) + len(self._replies) >= _STREAM_REQUESTS or self._held >= _STREAM_BYTES:
                 self._written.clear()
                 await self._written.wait()
 
-    def _start(self, parsed: Parsed) -> None:
-        id, lease = parsed.message.id, None
+    def _receive(self, parsed: Parsed) -> None:
+        request = parsed.message
+        if request.cancel:
+            return self._cancel(request.id)
         try:
-            if id in self._jobs:
-                raise InvalidArgumentError(f"id: expected one that is not in flight on this stream, got {id}")
-            lease = self._admission.admit(self, parsed.size)
-            self._jobs[id] = job = self._accept(parsed, lease, parsed.message.timeout_seconds)
+            lease = self._admit(request.id, parsed.size)
         except Error as error:
-            if lease:
-                self._admission.release(lease)
-            self._ingress.refused(error)
-            self._replies.append((id, error_reply(id, error).SerializeToString(), None))
-            self._news.set()
-        else:
-            self._held += lease.bytes
-            self._ingress.start(job, partial(self._deliver, id, parsed.message.x.shape[:], lease), lease)
+            return self._refuse(request.id, error)
+        self._forms[lease] = request.x.shape[:], parsed.size
+        self._held += parsed.size
+        return self._accept(request.id, lease, partial(self._request, parsed, request.timeout_seconds))
 
-    def _deliver(self, id: int, shape: list[int], lease: Lease, outcome: Reply | Error) -> None:
-        del self._jobs[id]
-        if isinstance(outcome, Reply):
-            self._replies.append((id, write_reply(id, shape, outcome), lease))
-        else:
+    def _send(self, id: int, outcome: Reply | Error, lease: Lease | None) -> None:
+        if lease and isinstance(outcome, Reply):
+            self._replies.append((id, write_reply(id, self._forms[lease][0], outcome), lease))
+        elif isinstance(outcome, Error):
             self._release(lease)
             self._replies.append((id, error_reply(id, outcome).SerializeToString(), None))
         self._news.set()
@@ -184,5 +175,5 @@ class StreamSession(_RpcSession):
 
     def _release(self, lease: Lease | None) -> None:
         if lease:
-            self._held -= lease.bytes
+            self._held -= self._forms.pop(lease)[1]
             self._admission.release(lease)
