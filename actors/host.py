@@ -3,7 +3,6 @@
 The front-end imports this class in order to call it, so JAX is imported only inside the methods that hosts run.
 """
 
-import asyncio
 import functools
 import logging
 import os
@@ -14,6 +13,7 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import ray
+import uvloop
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
 
 from moe_cluster.actors.gang_spec import Group
@@ -142,7 +142,7 @@ class Host:
     def serve(self, parent: Endpoint | None) -> None:
         """Ends only by failing, or with its connections. That is how the supervisor hears of either."""
         tune_process()
-        asyncio.run(self._server.serve(parent))
+        uvloop.run(self._server.serve(parent))
 
     def prepare(self, model: Stored, layer: int, placement: np.ndarray, version: int) -> None:
         """Builds a layer under another placement, beside the one that is served."""

@@ -49,6 +49,6 @@ MEASURED = HostCosts(
         serial=Cost(step=0.000409, request=0.00018, gigabyte=0.179),
         total=Cost(step=0.000399, request=0.000431, gigabyte=1.82),
     ),
-    front_end=Cost(step=0, request=0.000471, gigabyte=1.06),
+    front_end=Cost(step=0, request=0.000347, gigabyte=1.09),
     sequencer={1: 0.0, 2: 7.62e-05, 4: 0.000203, 8: 0.000328, 16: 0.000659, 32: 0.000891, 64: 0.00164},
 )

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 
+import uvloop
+
 from moe_cluster.actors.cluster import Dashboard, embedded_cluster, existing_cluster
 from moe_cluster.balancing.rebalancer import RebalancePolicy
 from moe_cluster.calls import Limits
@@ -52,7 +54,7 @@ def run(checked: Checked, on_ready: Callable[[str], None]) -> None:
     # Ray relays the hosts' output to standard output, which is for the ready line alone.
     with redirect_stdout(sys.stderr), suppress(KeyboardInterrupt, asyncio.CancelledError), cluster as dashboard:
         try:
-            asyncio.run(_serve(checked, dashboard, on_ready))
+            uvloop.run(_serve(checked, dashboard, on_ready))
         finally:
             for number in (signal.SIGINT, signal.SIGTERM):  # The clean-up is short, and must finish.
                 signal.signal(number, signal.SIG_IGN)

@@ -5,6 +5,7 @@ is slow, is parked in an event loop, where it has neither a thread nor a buffer.
 """
 
 import asyncio
+import os
 import socket
 import ssl
 import threading
@@ -180,8 +181,12 @@ class ThreadedConnection(Connection):
             remove(descriptor)
             _workers.submit(resume)
 
+        def watch() -> None:
+            add(descriptor, ready)
+            os.set_blocking(descriptor, self._socket.getblocking())  # uvloop makes whatever it watches non-blocking.
+
         with suppress(RuntimeError):  # The loop has closed, so the process is ending.
-            self._loop.call_soon_threadsafe(add, descriptor, ready)
+            self._loop.call_soon_threadsafe(watch)
 
 
 def _drop(runs: list[Any], count: int) -> None:

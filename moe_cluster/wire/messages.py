@@ -17,6 +17,7 @@ from moe_cluster.wire.codec import dtype_code, parse, read_error, read_tensor
 from moe_cluster.wire.direct import Reply, raw
 
 _SMALL = 32 << 10  # bytes, up to which protobuf's own copies cost less than our Python
+_PARSED_WHOLE = 256 << 10  # the same for reading, which takes more Python
 _MOST_FIELDS = 64
 _VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
 _DATA = pb.Tensor.DATA_FIELD_NUMBER
@@ -77,7 +78,7 @@ def _fill(message: Any, field: str, shape: Sequence[int], parts: Sequence[np.nda
 
 
 def read_message(kind: Any, whole: Any) -> Parsed:
-    if not isinstance(whole, bytes) or len(whole) <= _SMALL:
+    if not isinstance(whole, bytes) or len(whole) <= _PARSED_WHOLE:
         message = parse(kind, whole)
         return Parsed(message, {}, len(whole))
     rest: list[Any] = []
@@ -92,8 +93,8 @@ def read_message(kind: Any, whole: Any) -> Parsed:
                 data[_TENSORS[kind][number]] = inner_value
             else:
                 rest += [_head(number, len(inner)), inner]
-    if sum(map(len, rest)) > _SMALL:
-        raise InvalidArgumentError(f"message: expected at most {_SMALL} bytes besides its tensors' data")
+    if sum(map(len, rest)) > _PARSED_WHOLE:
+        raise InvalidArgumentError(f"message: expected at most {_PARSED_WHOLE} bytes besides its tensors' data")
     return Parsed(parse(kind, b"".join(rest)), data, len(whole))
 
 

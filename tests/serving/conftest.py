@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import uvloop
 
 from moe_cluster import AsyncClient, Client, Limits
 from moe_cluster.balancing.rebalancer import RebalancePolicy
@@ -29,7 +30,7 @@ def rows(tokens, seed=0):
 class Front:
     def __init__(self, replicas=1, ports=Ports(), limits=LIMITS, access=Access(), transport="auto", **options):
         """`options` are `hosts` in each replica, `layers`, `hosts_listen`, and those of `IngressOptions`."""
-        self.transport, self.loop, self.updates = transport, asyncio.new_event_loop(), {}
+        self.transport, self.loop, self.updates = transport, uvloop.new_event_loop(), {}
         self.hosts_listen = options.pop("hosts_listen", "127.0.0.1")
         threading.Thread(target=self.loop.run_forever, daemon=True).start()
         self.run(self._start(replicas, ports, limits, access, **options))

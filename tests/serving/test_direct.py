@@ -205,6 +205,14 @@ def test_frames_are_the_same_however_their_bytes_are_cut(seed):
     assert got == [frame for frame in frames if frame[0]]
 
 
+def test_a_connection_that_the_loop_has_watched_still_waits_in_the_kernel(front):
+    """Otherwise it is parked after every request, which adds a third to a small call."""
+    front.client.forward(1, rows(1))
+    connections = front.server._direct.connections
+    assert connections
+    wait_until(lambda: all(os.get_blocking(connection._socket.fileno()) for connection in connections.copy()), 5)
+
+
 def test_connections_that_never_read_their_replies_lose_their_room(front, connect):
     for connection in [connect() for _ in range(8)]:
         with suppress(OSError):

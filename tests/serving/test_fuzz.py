@@ -39,10 +39,10 @@ def is_clean(data):
     return True
 
 
-def damaged(count, seed):
+def damaged(count, seed, most_tokens):
     """Requests, small and large, with bytes changed, cut or added round their headers."""
     rng, wholes = random.Random(seed), []
-    for tokens in (0, 2, 600):
+    for tokens in (0, 2, most_tokens):
         x, ids = rows(tokens), np.zeros((tokens, 3), np.int64)
         for routing in ({}, {"router_logits": x[:, :8]}, {"topk_ids": ids, "topk_weights": x[:, :3]}):
             wholes.append(write_message(pb.ForwardRequest(id=5, layer=1, timeout_seconds=60), {"x": x, **routing}))
@@ -69,7 +69,7 @@ def test_any_tensors_are_either_a_clean_call_or_invalid(scale):
 @lengths
 def test_damaged_requests_are_read_as_protobuf_reads_them_or_refused(scale):
     clean = 0
-    for data in damaged(5000 * scale, seed=scale):
+    for data in damaged(5000 * scale, seed=scale, most_tokens=4200):
         if is_clean(data):
             clean += 1
             try:
@@ -88,7 +88,7 @@ def test_a_server_answers_or_refuses_damaged_requests_and_keeps_nothing(front, s
     codes = set()
     with grpc.insecure_channel(front.address) as channel:
         forward = channel.unary_unary("/moe_cluster.v1.MoeCluster/Forward")
-        for data in damaged(300 * scale, seed=-scale):
+        for data in damaged(300 * scale, seed=-scale, most_tokens=600):
             try:
                 codes.add(forward(data, timeout=20) and "OK")
             except grpc.RpcError as error:
@@ -98,7 +98,7 @@ def test_a_server_answers_or_refuses_damaged_requests_and_keeps_nothing(front, s
 
 
 @pytest.mark.parametrize("dtype", [np.float32, ml_dtypes.bfloat16])
-@pytest.mark.parametrize("tokens", [0, 3, 5000])
+@pytest.mark.parametrize("tokens", [0, 3, 5000, 20_000])
 def test_our_frames_are_plain_protobuf(dtype, tokens):
     x = rows(tokens).astype(dtype)[:, ::2]
     ours = write_message(pb.ForwardReply(id=3), {"y": x})
