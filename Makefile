@@ -53,6 +53,7 @@ test-newest: test-newest-service test-newest-layer
 # This starts Ray, so CI must not run it in the background.
 test-newest-service: .venv-newest/.ready
 	.venv-newest/bin/pytest -q -m newest tests/test_dummy.py
+	.venv-newest/bin/pytest -q tests/serving/test_traced.py
 
 test-newest-layer: .venv-newest/.ready
 	.venv-newest/bin/pytest -q -n $(JOBS) $(LAYER_TESTS)

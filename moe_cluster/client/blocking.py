@@ -130,8 +130,8 @@ class Client(BaseClient):
         self.close()
 
     def _trace(self, layer: Any, x: Any, routing: tuple[Any, ...], timeout: float | None, on_reply: OnReply) -> Any:
-        from moe_cluster.client.callback import call_back
         from moe_cluster.traced.call import TracedCall
+        from moe_cluster.traced.callback import call_back
 
         def send(call: Call) -> Any:
             return self.forward(call.layer, **call.inputs()._asdict(), timeout=timeout, on_reply=on_reply)

@@ -1,1 +1,1 @@
-"""What a client and `load` share when they are called inside a JAX program."""
+"""Calls of a client or of `load` from inside a JAX program."""

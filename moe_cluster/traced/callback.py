@@ -16,6 +16,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax._src.callback import _callback_op_sharding
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, xla
 from jax.sharding import AbstractMesh
 
 from moe_cluster.calls import Call
@@ -77,8 +80,27 @@ def _failing_together(host: "_Host", mesh: AbstractMesh, rows: jax.Array) -> jax
 
 
 def _callback(function: Callable[[Any], np.ndarray], rows: jax.Array, width: int) -> jax.Array:
-    result = jax.ShapeDtypeStruct((len(rows), width), rows.dtype)
-    return varying_along(varying_axes(rows), jax.pure_callback(function, result, rows))
+    """`function` is given a view of the program's own buffer, which it must not keep."""
+    y = _CALLBACK.bind(rows, function=function, width=width)
+    return varying_along(varying_axes(rows), y)
+
+
+def _result(rows: Any, *, function: object, width: int) -> Any:
+    return jax.core.ShapedArray((rows.shape[0], width), rows.dtype)
+
+
+def _lower(context: Any, rows: Any, *, function: Callable[[Any], np.ndarray], width: int) -> Any:
+    sharding = _callback_op_sharding(context.module_context.axis_context, None, context.avals_out)
+    forms = context.avals_in, context.avals_out
+    options: Any = {"has_side_effect": False, "returns_token": False, "sharding": sharding}
+    return mlir.emit_python_callback(context, lambda given: [function(given)], None, [rows], *forms, **options)[0]
+
+
+# As `jax.pure_callback`, which first puts its argument on a CPU device. That takes as long as a small call to a host.
+_CALLBACK = Primitive("moe_cluster_callback")
+_CALLBACK.def_impl(partial(xla.apply_primitive, _CALLBACK))
+_CALLBACK.def_abstract_eval(_result)
+mlir.register_lowering(_CALLBACK, _lower, cacheable=False)  # On a TPU, each callback has a channel of its own.
 
 
 @dataclass(eq=False)
@@ -103,10 +125,9 @@ class _Host:
             start = stop
         return columns
 
-    def answer(self, given: Any) -> np.ndarray:
+    def answer(self, rows: np.ndarray) -> np.ndarray:
         """Under `vmap` the rows may be for several layers."""
-        rows = np.asarray(given)
-        arrays = [np.ascontiguousarray(rows[:, own]).view(dtype) for own, dtype in self.columns]
+        arrays = [rows[:, own].copy().view(dtype) for own, dtype in self.columns]
         layers = arrays.pop()[:, 0]
         numbers = set(layers.tolist())
         if len(numbers) == 1 and _PADDING not in numbers:
@@ -117,7 +138,7 @@ class _Host:
                 y[layers == number] = self.send(Call.of_arrays(number, [array[layers == number] for array in arrays]))
         return y.view(rows.dtype)
 
-    def answer_or_flag(self, given: Any) -> np.ndarray:
+    def answer_or_flag(self, given: np.ndarray) -> np.ndarray:
         """With one more column: 0, or the flag of the kind of error that the call met."""
         result = np.zeros((len(given), self.hidden + 1), given.dtype)
         try:
@@ -129,6 +150,6 @@ class _Host:
             self.failures[flag] = error.with_traceback(None)
         return result
 
-    def raise_flagged(self, given: Any) -> NoReturn:
-        flag = np.asarray(given).item()
+    def raise_flagged(self, given: np.ndarray) -> NoReturn:
+        flag = given.item()
         raise self.failures.get(flag) or KINDS[flag - 1]("the call failed in another process of this program")
