@@ -151,15 +151,12 @@ void add_decoded_chunk(Chunk chunk, const float* const* rows, int count, float* 
   add_chunk<std::conditional_t<Format::kPairs, Pairs<Bfloat16>, Float32>>(chunk, rows, count, out);
 }
 
-// As float16 it takes half of the room in L1.
+// As float16 it takes half of the room in L1. The tiles prefetch, since staging is too brief to hide memory's time.
 template <>
 void add_decoded_chunk<Fp8>(Chunk chunk, const float* const* rows, int count, float* out) {
   alignas(kLine) uint16_t staged[kChunk / 2][2][kPanel];
-  for (int step = 0; step < chunk.inputs / 2; ++step) {
-    MOE_UNROLL for (int line = 0; line < Fp8::kStepBytes; line += kLine) __builtin_prefetch(chunk.ahead + step * Fp8::kStepBytes + line, 0, 2);
-    Fp8::stage(chunk.weights + step * Fp8::kStepBytes, staged[step]);
-  }
-  chunk.weights = chunk.ahead = reinterpret_cast<const uint8_t*>(staged);
+  for (int step = 0; step < chunk.inputs / 2; ++step) Fp8::stage(chunk.weights + step * Fp8::kStepBytes, staged[step]);
+  chunk.weights = reinterpret_cast<const uint8_t*>(staged);
   if constexpr (Float16::kCostly) add_decoded_chunk<Float16>(chunk, rows, count, out);
   else add_chunk<Float16>(chunk, rows, count, out);
 }

@@ -27,6 +27,7 @@ struct Span {
   int own[kSpanBlocks];  // where each block's entries start in these two; blocks may share them
   const float* scales;
   const int8_t* zero_points;
+  int prefetches = 0;  // for each block, by a tile of decoded weights
 };
 
 // One block's zero points, as its codes want them.
@@ -64,6 +65,7 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
     const float* const scales = span.scales + span.own[b];
     const int8_t* const zero_points = span.zero_points + span.own[b];
     const Centres<Format> centres(zero_points);
+    for (int n = 0; kReady && n < span.prefetches; ++n) ahead.next_lines();
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kVectors * kLanes) {
       Words sums[Rows][kVectors];
       MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
@@ -131,7 +133,6 @@ void add_decoded_blocks(Span span, const float* const* rows, int count, float* o
   for (int b = 0, step = 0; b < span.blocks; ++b) {
     const Centres<Format> centres(span.zero_points + span.own[b]);
     for (; step < (b + 1) * steps; ++step) {
-      span.ahead.next_lines();
       MOE_UNROLL for (int column = 0; column < kPanel; column += kLanes) {
         const Words word = load<Words>(span.weights + step * kStepBytes + 4 * column);
         MOE_UNROLL for (int part = 0; part < Format::kParts; ++part)
@@ -142,10 +143,14 @@ void add_decoded_blocks(Span span, const float* const* rows, int count, float* o
   span.weights = reinterpret_cast<const uint8_t*>(decoded);
   static constexpr decltype(&add_integer_tile<Ready, 3>) kTiles[] = {
       add_integer_tile<Ready, 3>, add_integer_tile<Ready, 4>, add_integer_tile<Ready, 5>, add_integer_tile<Ready, 6>};
+  int unasked = steps;  // The tiles share the prefetching, since decoding is too brief to hide memory's time.
   // Even tiles: one of a row or two would wait for its loads.
   for (int tiles = (count + kTileRows - 1) / kTileRows, row = 0; tiles; --tiles) {
     const int size = (count - row) / tiles;
+    span.prefetches = (unasked + tiles - 1) / tiles;
     kTiles[size - 3](span, rows + row, out + row * kPanel);
+    span.ahead.at += span.prefetches * span.blocks * kLine;
+    unasked -= span.prefetches;
     row += size;
   }
 }
