@@ -54,9 +54,10 @@ class RouterWeights(Generic[Leaf]):
     bias: Leaf | None = None  # [experts]
     selection_bias: Leaf | None = None  # [experts]
     shared_gate: Leaf | None = None  # [hidden, 1]
-    latent_in: Leaf | None = None  # [hidden, latent]
+    # These two have their outputs first. The other way round, XLA takes three times as long for a few rows on a CPU.
+    latent_in: Leaf | None = None  # [latent, hidden]
+    latent_out: Leaf | None = None  # [hidden, latent]
     latent_norm: Leaf | None = None  # [latent]
-    latent_out: Leaf | None = None  # [latent, hidden]
     output_norm: Leaf | None = None  # [experts or 1, hidden]
 
 
@@ -68,9 +69,9 @@ def router_arrays(spec: LayerSpec) -> dict[str, tuple[tuple[int, ...], np.dtype]
         "bias": (spec.routing.router_bias, (outputs,), "float32"),
         "selection_bias": (spec.routing.selection_bias, (outputs,), "float32"),
         "shared_gate": (spec.shared_gate, (hidden, 1), "float32"),
-        "latent_in": (spec.latent, (hidden, inner), spec.dtype),
+        "latent_in": (spec.latent, (inner, hidden), spec.dtype),
         "latent_norm": (spec.latent and spec.latent.norm_epsilon, (inner,), "float32"),
-        "latent_out": (spec.latent, (inner, hidden), spec.dtype),
+        "latent_out": (spec.latent, (hidden, inner), spec.dtype),
         "output_norm": (norm, (1 if norm and norm.scale_first else spec.num_experts, hidden), "float32"),
     }
     return {name: (shape, STORAGE[dtype]) for name, (present, shape, dtype) in possible.items() if present}

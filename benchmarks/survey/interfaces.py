@@ -28,6 +28,7 @@ def gaps(scope: Scope) -> Iterator[Gap]:
         folder = stack.enter_context(config_folder(GRANITE_SHAPE))
         local = stack.enter_context(moe_cluster.load(folder, mesh="data=1", **settings))
         address = stack.enter_context(service(folder, **settings))
+        on_two = stack.enter_context(Client(stack.enter_context(service(folder, devices_per_host=2, **settings))))
         direct = stack.enter_context(Client(address))
         by_grpc = stack.enter_context(Client(address, transport="grpc"))
         in_fp8 = stack.enter_context(Client(address, fp8=True))
@@ -44,6 +45,7 @@ def gaps(scope: Scope) -> Iterator[Gap]:
             "`Client.forward` under `jit`": (jax.jit(direct.forward), ["JAX"]),
             "`Client.submit`": (lambda layer, x: direct.submit(layer, x).result(), ["NumPy"]),
             "`AsyncClient`": (lambda layer, x: loop.run_until_complete(awaited.forward(layer, x)), ["NumPy"]),
+            "a host of two devices": (on_two.forward, ["NumPy"]),
             "gRPC": (by_grpc.forward, ["NumPy"]),
             "`fp8=True`": (in_fp8.forward, ["NumPy"]),
         }

@@ -25,7 +25,7 @@ class CheckpointReader:
     def router(self) -> RouterWeights[np.ndarray]:
         spec, stored, tensors = self.spec, self.stored, self.tensors
         arrays = {name: grid.read(tensors) for name, grid in stored.vectors.items()}
-        arrays |= {name: matrix.read(tensors).decode().T for name, matrix in stored.matrices.items()}
+        arrays |= {name: matrix.read(tensors).decode() for name, matrix in stored.matrices.items()}
         if stored.router:
             arrays["weight"] = stored.router.read(tensors).decode().T
         else:

@@ -54,11 +54,11 @@ def add_zero_experts(y: Float[Array, "t H"], x: Float[Array, "t H"], chosen: Top
     return (y + weight[:, None] * x).astype(y.dtype)
 
 
-def _project(x: Float[Array, "t in"], weight: Float[Array, "in out"]) -> Float[Array, "t out"]:
+def _project(x: Float[Array, "t in"], weight: Float[Array, "out in"]) -> Float[Array, "t out"]:
     if len(x) == 1:  # On a CPU, XLA takes five times as long for one row of bfloat16 as for two.
         return _project(jnp.pad(x, ((0, 1), (0, 0))), weight)[:1]
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else None
-    return jnp.dot(x, weight, precision=precision, preferred_element_type=jnp.float32).astype(x.dtype)
+    return jnp.einsum("ti,oi->to", x, weight, precision=precision, preferred_element_type=jnp.float32).astype(x.dtype)
 
 
 def _sum_choices(terms: Float32[Array, "t K ..."]) -> Float32[Array, "t ..."]:

@@ -135,9 +135,8 @@ class Runtime:
     def _make_runners(self, layer: int) -> None:
         weights, plan = self.weights.layers[layer].weights, self.sharding.plans[layer]
         runners: list[Runner] = [XlaRunner(weights, self._transfers, self.programs, self.paths)]
-        is_lone = plan.mesh.size == 1
-        if (is_lone or self._skips_exchange) and (native := whole_step(weights, plan)):
+        if (plan.mesh.size == 1 or self._skips_exchange) and (native := whole_step(weights, plan)):
             self.whole_steps[layer] = native
-            if is_lone:  # A service's CPU devices rehearse a slice, so they take the path that one does.
+            if plan.shape.data == 1:  # Load is counted for each copy of the experts, and a whole step uses only one.
                 runners.insert(0, WholeStepRunner(native))
         self.runners[layer] = runners

@@ -51,7 +51,7 @@ class XlaRunner:
 
 
 class WholeStepRunner:
-    """Makes one native call, on a lone CPU device. XLA's dispatch would take as long as a token's work."""
+    """Makes one native call for all of a lone host's CPU devices. XLA's dispatch takes as long as a token's work."""
 
     def __init__(self, native: WholeStep) -> None:
         self._native = native
@@ -61,7 +61,7 @@ class WholeStepRunner:
         return partial(self._compute, step, shards)
 
     def _compute(self, step: Step, shards: Shards) -> dict[int, ShardResult]:
-        if not (pieces := shards.get(0)):
+        if not (pieces := [piece for own in shards.values() for piece in own]):
             return {}
         x, *routing = pieces[0] if len(pieces) == 1 else map(np.concatenate, zip(*pieces, strict=True))
         arrays = [cast(x, self._dtype), *routing]
@@ -73,7 +73,20 @@ class WholeStepRunner:
             done = self._native.run(step.source, arrays)
             assert done
         y, pairs = done
-        return {0: ShardResult(cast(y, x.dtype), pairs, _NO_SAMPLE, bad_rows)}
+        whole = ShardResult(cast(y, x.dtype), pairs, _NO_SAMPLE, bad_rows)
+        return dict.fromkeys(shards, whole) if len(shards) == 1 else _by_shard(whole, shards)
+
+
+def _by_shard(whole: ShardResult, shards: Shards) -> dict[int, ShardResult]:
+    """The first shard reports the pairs of all."""
+    results, start = {}, 0
+    for shard, pieces in shards.items():
+        stop = start + sum(len(piece[0]) for piece in pieces)
+        bad_rows = [row - start for row in whole.bad_rows if start <= row < stop]
+        if stop > start:
+            results[shard] = ShardResult(whole.y[start:stop], whole.pairs * (not start), _NO_SAMPLE, bad_rows)
+        start = stop
+    return results
 
 
 def has_whole_step(plan: Plan) -> bool:

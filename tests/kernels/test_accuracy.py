@@ -69,6 +69,16 @@ def test_every_row_with_outliers_that_the_weights_ignore(kernel, format, outlier
     assert_as_accurate_as_floats(kernel, x, routes, expert, spec)
 
 
+@pytest.mark.parametrize("size", [30, 1e3, 1e6])
+@pytest.mark.parametrize("outliers", [[5], [5, 6, 7, 200], range(3, WIDTH, 32)], ids=len)
+def test_every_row_with_outliers_among_its_activations(kernel, outliers, size):  # noqa: F811
+    x, routes, expert, spec = one_expert(WeightFormat("int4", 128, "float32"), rows=12)
+    scales = expert.up.scales.copy()
+    scales[outliers] *= size
+    expert = replace(expert, up=replace(expert.up, scales=scales), down=ignoring(expert.down, np.array(outliers)))
+    assert_as_accurate_as_floats(kernel, x, routes, expert, spec)
+
+
 @pytest.mark.parametrize("format", [MXFP4, WeightFormat("fp8", 128), *CENTRED], ids=str)
 def test_a_row_has_the_same_bits_however_many_share_its_expert(kernel, format):  # noqa: F811
     """Many rows, since rounding to bfloat16 hides most changes in the order of a sum."""

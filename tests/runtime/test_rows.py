@@ -105,10 +105,23 @@ def test_padding_may_hold_anything(experts, monkeypatch, source, byte):
     assert not np.shares_memory(results[0].pairs, results[0].y.base)  # The tally keeps it for long.
 
 
+def test_one_native_call_answers_every_shard_of_a_lone_host_as_xla_does(tmp_path):
+    write_tiny("olmoe", tmp_path)
+    whole, xla = moe_cluster.load(tmp_path, [0], mesh="attn_dp=4", max_batch_tokens=32).runtime.runners[0]
+    x = changed(X, (9, 3), np.nan)
+    shards = {0: [[x[:2]], [x[2:7]]], 1: [[x[7:12]]], 2: [], 3: [[x[12:]]]}
+    ours, theirs = (runner.start(Step(0, "router", 32), shards)() for runner in (whole, xla))
+    assert {shard: list(result.bad_rows) for shard, result in ours.items()} == {0: [], 1: [2], 3: []}
+    for shard, good in {0: range(7), 1: [0, 1, 3, 4], 3: [0]}.items():
+        assert reference.row_error(ours[shard].y[good], theirs[shard].y[good]) < 1e-5
+    ours, theirs = (runner.start(Step(0, "router", 32), {1: [[X[:7]]], 2: [[X[7:]]]})() for runner in (whole, xla))
+    np.testing.assert_array_equal(*(sum(one.pairs for one in results.values()) for results in (ours, theirs)))
+
+
 def test_steps_in_flight_keep_their_own_rows(tmp_path):
     """They are large enough for reused buffers and for the helpers."""
     write_tiny("olmoe", tmp_path)
-    experts = moe_cluster.load(tmp_path, [0], mesh="attn_dp=2", max_batch_tokens=8192)
+    experts = moe_cluster.load(tmp_path, [0], mesh="attn_dp=2", exchange="gather", max_batch_tokens=8192)
     xs = np.random.default_rng(0).normal(size=(6, 2, 4096, 64)).astype(np.float32)
     step = Step(0, "router", 8192)
     collects = [

@@ -39,3 +39,15 @@ def test_torch_tensors_skip_numpy_with_the_same_answers_and_refusals(tmp_path, m
     experts.close()
     with pytest.raises(moe_cluster.CancelledError):
         experts.forward(1, x)
+
+
+@pytest.mark.skipif(not native.is_built(), reason=native.NOT_BUILT)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_tensors_of_another_float_type_are_cast_as_arrays_are(tmp_path, monkeypatch, dtype):
+    write_tiny("olmoe", tmp_path)
+    experts, x = moe_cluster.load(tmp_path, [0], dtype="bfloat16", mesh="attn_dp=1"), torch.randn(5, 64).to(dtype)
+    with pytest.raises(moe_cluster.InvalidArgumentError, match="values that bfloat16 can hold"):
+        experts.forward(0, torch.full((1, 64), 3.4e38))
+    usual = experts.forward(0, x.numpy())
+    monkeypatch.setattr(local, "check_call", None)
+    np.testing.assert_array_equal(experts.forward(0, x).numpy(), usual, strict=True)

@@ -14,8 +14,13 @@ from moe_cluster.kernels.cpu.whole_step import WholeStep
 def try_forward(step: WholeStep, most_tokens: int, x: Any, logits: Any, ids: Any, weights: Any) -> Any:
     """Returns None for anything unusual or wrong. The caller then converts or refuses it in the usual way."""
     torch, spec = sys.modules.get("torch"), step.spec
-    if torch is None or type(x) is not torch.Tensor or x.dtype is not getattr(torch, spec.dtype) or not x.is_cpu:
+    if torch is None or type(x) is not torch.Tensor or not x.is_cpu:
         return None
+    if x.dtype is not (dtype := getattr(torch, spec.dtype)):
+        if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+            return None
+        y = try_forward(step, most_tokens, x.detach().to(dtype), logits, ids, weights)
+        return None if y is None else y.to(x.dtype)
     shape = x.shape
     if (
         shape[-1:] != (spec.hidden,)

@@ -55,7 +55,7 @@ class Probe:
             logits = np.random.default_rng(1).standard_normal(logits.shape, np.float32)
         self._ids, self._gates = _route(logits, self._router.selection_bias, spec.routing)
         latent_in = self._router.latent_in
-        rows = x if latent_in is None else _multiply(self._x, Matrix.of(latent_in.T)).astype(x.dtype)
+        rows = x if latent_in is None else _multiply(self._x, Matrix.of(latent_in)).astype(x.dtype)
         self._rows = rows.astype(np.float32)  # as the routed experts see them
         self.inputs: dict[Source, tuple[np.ndarray, ...]] = {"topk": (rows, self._ids, self._gates)}
         if not spec.routing.by_client:
@@ -85,7 +85,7 @@ class Probe:
             return Contribution(tokens, y)
         scaled = y if router.latent_norm is None else y * router.latent_norm
         norm = None if router.latent_norm is None else Norm(0, y, spec.latent.norm_epsilon)
-        return Contribution(tokens, _multiply(scaled, Matrix.of(router.latent_out.T)), norm, y)
+        return Contribution(tokens, _multiply(scaled, Matrix.of(router.latent_out)), norm, y)
 
     def shared(self, width: slice) -> Expert:
         assert self._spec.shared
