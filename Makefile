@@ -82,7 +82,7 @@ bench: $(READY) .venv-vllm/.kernels-ready peers
 	$(BIN)/python -m benchmarks.service.round_trip
 	$(BIN)/python -m benchmarks.service.overhead
 	$(BIN)/python -m benchmarks.service.convoys
-	$(BIN)/python -m benchmarks.feeding
+	$(BIN)/python -m benchmarks.feeding $(FEEDING_FLAGS)
 	$(BIN)/python -m benchmarks.service.update
 	$(BIN)/python -m benchmarks.digests
 	$(BIN)/python -m benchmarks.balance

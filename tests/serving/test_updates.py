@@ -4,6 +4,7 @@ import asyncio
 import logging
 import queue
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -107,6 +108,21 @@ def test_a_replica_that_is_down_comes_back_with_the_new_weights(make_front):
     front.client.update(offer(front))
     front.set_ready(True, 1)
     front.set_ready(False, 0)
+    assert shifts(front) == {10}
+
+
+def test_a_commit_waits_for_a_pass_that_only_lost_hosts_have_seen(make_front):
+    front = make_front(2)
+    front.set_ready(False, 1)
+    assert shift_of(front.client, 1) == 0
+    front.set_ready(True, 1)
+    front.set_ready(False, 0)
+    with ThreadPoolExecutor() as pool:
+        update = pool.submit(front.connect().update, offer(front))
+        wait_until(lambda: states(front) in (["committing"], ["committed"]))
+        time.sleep(0.1)
+        assert shift_of(front.client, 3) == 0
+        update.result()
     assert shifts(front) == {10}
 
 

@@ -28,7 +28,10 @@ class Commit:
         self._held_at: float | None = None
 
     async def hold(self) -> pb.Passes:
-        return await self._hold(hosts_pb2.HOLD_NEW_PASSES)
+        seen = await self._hold(hosts_pb2.HOLD_NEW_PASSES)
+        # Lost hosts cannot say which passes they have answered, so those get their time to show themselves again.
+        seen.busy |= time.monotonic() - self._fleet.lost_at < passes.GAP_SECONDS
+        return seen
 
     async def swap(self) -> None:
         if self.is_decided:

@@ -1,6 +1,7 @@
 """The front-end's view of all its replicas: which of them take rows, and what their hosts have counted."""
 
 import asyncio
+import math
 import time
 import weakref
 from collections.abc import Sequence
@@ -25,10 +26,12 @@ class Fleet:
         self.load: LoadCounter | None = None  # until the service opens
         self.gangs: list[GangLink] = []  # that take rows
         self.draining = False
+        self.lost_at = -math.inf  # when a gang was last lost
         self.slow = SlowLog()
         self.relay = Relay(self)
         self._watchers: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._routes = b""
+        self._live: set[GangLink] = set()
 
     @property
     def links(self) -> list[GangLink]:
@@ -37,6 +40,9 @@ class Fleet:
     def refresh(self) -> None:
         """Call it whenever a replica has become ready, or ceased to be."""
         links = self.links if self.load else []
+        if not self._live.issubset(links):
+            self.lost_at = time.monotonic()
+        self._live = set(links)
         for link in links:
             link.observer = self
         self.gangs = [link for link in links if not link.silent] or links
