@@ -16,7 +16,7 @@ from benchmarks.timing import print_table
 from moe_cluster.balancing.planner import Demand, Prices, count_moves, holdings, plan_placement
 from moe_cluster.layer.copies import spread
 from moe_cluster.planning.shares import device_load, imbalance
-from moe_cluster.planning.slots import default_placement
+from moe_cluster.planning.slots import default_placement, slot_of_expert
 
 EXPERTS, STEP_TOKENS = 32, 256
 
@@ -28,7 +28,7 @@ PLANNERS: dict[str, Planner] = {
     "Ours": plan_placement,
 }
 
-_spread_steps = jax.jit(jax.vmap(jax.vmap(spread, (0, None, 0)), (0, None, None)))
+_spread_steps = jax.jit(jax.vmap(jax.vmap(spread, (0, None, None, 0)), (0, None, None, None)))
 
 
 class Score(NamedTuple):
@@ -45,7 +45,8 @@ def demand_of(ids: np.ndarray) -> Demand:
 def score(table: np.ndarray, ids: np.ndarray) -> Score:
     devices, top_k = len(table), ids.shape[1]
     shards = ids.reshape(-1, devices, STEP_TOKENS // devices, top_k)
-    targets = np.asarray(_spread_steps(shards, table, np.arange(devices))) // table.shape[1]
+    first_slots = slot_of_expert(table.ravel(), EXPERTS)
+    targets = np.asarray(_spread_steps(shards, table, first_slots, np.arange(devices))) // table.shape[1]
     steps = np.stack([np.bincount(step.reshape(-1), minlength=devices) for step in targets])
     return Score(
         imbalance(device_load(table, demand_of(ids).counts, rounds=0)),

@@ -51,10 +51,12 @@ class Gauge:
         self._threads = [ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {c})) for c in cores]
         self._parts = np.array_split(np.ones(_BYTES, np.uint8), usable_cores())
         self._way = max(_WAYS * 3, key=self._bandwidth)
+        self._best = 0.0
 
     def measure(self) -> Limit:
-        """The best of a few tries: a neighbour can only lower a reading, and a low limit would flatter us."""
-        return Limit(max(self._bandwidth(self._way) for _ in range(3)), *map(self._rate, self._loops))
+        """Its bandwidth is the best so far: a neighbour can lower it for minutes, and a low limit would flatter us."""
+        self._best = max(self._best, *(self._bandwidth(self._way) for _ in range(3)))
+        return Limit(self._best, *map(self._rate, self._loops))
 
     def _rate(self, loop: Callable[[ctypes.c_int64], float]) -> float:
         """Each core times itself, while all are busy. The time to wake one would read as a lower rate."""

@@ -45,7 +45,7 @@ class RaggedDot:
         ]
 
     def __call__(self, layer: int, x: torch.Tensor) -> Any:
-        return like(x, jax.device_get(_ragged_layer(to_numpy("x", x), self._layers[layer], self._top_k)))
+        return like(x)(jax.device_get(_ragged_layer(to_numpy("x", x), self._layers[layer], self._top_k)))
 
 
 @functools.partial(jax.jit, static_argnums=2)
