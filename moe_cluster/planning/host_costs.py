@@ -38,17 +38,17 @@ class HostCosts(NamedTuple):
 # As `python -m benchmarks.feeding --record` prints it.
 MEASURED = HostCosts(
     plain=RowCosts(
-        serial=Cost(step=0.00041, request=0.000112, gigabyte=0.0429),
-        total=Cost(step=0.000461, request=0.00017, gigabyte=0.49),
+        serial=Cost(step=0.000355, request=0.000136, gigabyte=0.0643),
+        total=Cost(step=0.000413, request=0.00019, gigabyte=0.507),
     ),
     fp8=RowCosts(
-        serial=Cost(step=0.000512, request=0.000139, gigabyte=0.0908),
-        total=Cost(step=0.000552, request=0.000209, gigabyte=0.485),
+        serial=Cost(step=0.00043, request=0.000121, gigabyte=0.131),
+        total=Cost(step=0.000509, request=0.000176, gigabyte=0.587),
     ),
     tls=RowCosts(
-        serial=Cost(step=0.000409, request=0.00018, gigabyte=0.179),
-        total=Cost(step=0.000399, request=0.000431, gigabyte=1.82),
+        serial=Cost(step=0.000348, request=0.000175, gigabyte=0.175),
+        total=Cost(step=0.000328, request=0.00036, gigabyte=1.87),
     ),
-    front_end=Cost(step=0, request=0.000347, gigabyte=1.09),
-    sequencer={1: 0.0, 2: 7.62e-05, 4: 0.000203, 8: 0.000328, 16: 0.000659, 32: 0.000891, 64: 0.00164},
+    front_end=Cost(step=0, request=0.000338, gigabyte=1.11),
+    sequencer={1: 0.0, 2: 8.46e-05, 4: 0.000219, 8: 0.000372, 16: 0.000527, 32: 0.00101, 64: 0.00162},
 )
