@@ -34,6 +34,7 @@ class MockStore:
     resolved: Counter[str] = field(default_factory=Counter)  # requests to the resolver, by file
     sent: list[int] = field(default_factory=list)  # the size of each body
     refusals: Counter[int] = field(default_factory=Counter)  # by status
+    authorised: int = 0  # requests that came with a token
     _window: list[float] = field(default_factory=list)
 
     def __enter__(self) -> Self:
@@ -74,6 +75,7 @@ class _Handler(BaseHTTPRequestHandler):
         store, (_, _, path, query, _) = self.store, urlsplit(self.path)
         file = store.folder / unquote(path).rpartition("/")[2]
         time.sleep(store.delay)
+        store.authorised += "Authorization" in self.headers
         if store.signature < 0:
             self.close_connection = True
         elif path.startswith("/signed/"):  # As S3 does, it refuses a request that has a second kind of credentials.
@@ -106,7 +108,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(404, {"X-Error-Code": "RevisionNotFound"})
         if file.suffix != ".safetensors" or not file.is_file():
             return self._file(file)
-        place = f"http://{self.headers['Host'].partition(':')[0]}:{store.signed_port}/signed/{file.name}"
+        # The real store has another name than the hub, and older clients tell them apart by nothing else.
+        host = self.headers["Host"].partition(":")[0].replace("127.0.0.1", "localhost")
+        place = f"http://{host}:{store.signed_port}/signed/{file.name}"
         linked = {"X-Linked-Size": file.stat().st_size, "X-Linked-Etag": _version(file)}
         return self._answer(302, {"Location": f"{place}?signature={store.signature}", **linked})
 

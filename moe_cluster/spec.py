@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, get_args
 
@@ -26,6 +27,13 @@ SOURCES: tuple[Source, ...] = get_args(Source)
 _MOST_LAYERS = 10_000
 
 
+def key_list(text: str) -> tuple[str, ...]:
+    keys = tuple(key.strip() for key in text.split(",") if key.strip())
+    if not keys:
+        raise ConfigError(f"expected the keys of settings, with commas between them, got {text!r}")
+    return keys
+
+
 def layer_list(text: str) -> tuple[int, ...]:
     layers: list[int] = []
     for item in text.split(","):
@@ -34,6 +42,16 @@ def layer_list(text: str) -> tuple[int, ...]:
             raise ConfigError(f"expected layers and ranges such as 0-3,7, got {item.strip()!r}")
         layers += range(int(match[1]), int(match[2] or match[1]) + 1)
     return tuple(layers)
+
+
+def spell_layers(layers: Iterable[int]) -> str:
+    """As `layer_list` reads them."""
+    numbers = set(layers)
+    firsts = sorted(number for number in numbers if number - 1 not in numbers)
+    lasts = sorted(number for number in numbers if number + 1 not in numbers)
+    return ",".join(
+        f"{first}-{last}" if first < last else str(first) for first, last in zip(firsts, lasts, strict=True)
+    )
 
 
 def require_one_of(name: str, value: object, choices: Any) -> None:
@@ -303,6 +321,11 @@ class Choices:
         if self.kernel not in ("auto", "pallas", "triton", "xla", "cpu") and not self.kernel.startswith("cpu:"):
             known = "auto, pallas, triton, xla, cpu or cpu:INSTRUCTION_SET"
             raise ConfigError(f"kernel must be {known}; got {self.kernel!r}")
+
+    @property
+    def allows_xla_kernel(self) -> bool:
+        """Whether that may stand in for a kernel that fails. It neither fuses nor rounds, and its bits differ."""
+        return self.kernel == "auto" and not (self.backend == "fused_ep" or self.activations or self.deterministic)
 
     def pinned(self, platform: str) -> Choices:
         """Leaves nothing to `auto` that `deterministic` must fix, and refuses what it cannot hold for."""

@@ -13,8 +13,8 @@ import numpy as np
 import pytest
 
 from moe_cluster.checkpoint.families import BUILT_IN, REFUSED
+from moe_cluster.checkpoint.methods import METHODS
 from moe_cluster.checkpoint.quantize import TARGETS
-from moe_cluster.checkpoint.scheme import METHODS
 from tests.checkpoints import GRANITE, write_tiny, write_tokenizer
 from tests.service import Service
 

@@ -43,7 +43,7 @@ _LIKE_A_BLOCKS = re.compile(
 _ROUTERS = ("gate", "router", "router.layer")
 _PROJECTIONS = {"gate_proj": "gate", "w1": "gate", "up_proj": "up", "w3": "up", "down_proj": "down", "w2": "down"}
 
-# Settings that are applied, or that only say which tensors there are or how they were trained. Any other must be off.
+# Settings that are applied, or that only say which tensors there are or how they were trained.
 _APPLIED = ("r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora")
 _UNDERSTOOD = {
     *(*_APPLIED, "peft_type", "init_lora_weights"),
@@ -52,7 +52,13 @@ _UNDERSTOOD = {
     *("modules_to_save", "bias", "trainable_token_indices", "ensure_weight_tying", "lora_dropout", "eva_config"),
     *("task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision", "inference_mode"),
     *("megatron_core", "qalora_group_size", "runtime_config"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr", "base_model_revision", "base_model_commit_hash"),
 }
+# These make an adapter something other than a product of two matrices, to be added.
+_VARIANTS = (
+    *("use_dora", "use_qalora", "use_bdlora", "lora_bias", "fan_in_fan_out", "alora_invocation_tokens"),
+    *("layer_replication", "arrow_config", "kasa_config", "monteclora_config", "nvfp4_merge_aware"),
+)
 _PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora", "mica")  # The others change the base weights.
 
 
@@ -81,7 +87,7 @@ class Adapter:
                 self.layers[int(found[1]) if found else -1][found[2] if found else name] = self.tensors[name]
 
     @classmethod
-    def open(cls, name: str, token: str | None = None) -> "Adapter":
+    def open(cls, name: str, token: str | bool | None = None) -> "Adapter":
         """`name` is a folder, an fsspec URL or a Hugging Face name."""
         return cls(open_store(name, None, token, CONFIG))
 
@@ -141,14 +147,18 @@ class Adapter:
 
     def require_plain_lora(self) -> None:
         config = self.config
-        unknown = [key for key, value in config.values.items() if value and key not in _UNDERSTOOD]
+        refused = [key for key in _VARIANTS if config.get(key)]
         if config.get("init_lora_weights", True) not in _PLAIN_STARTS:
-            unknown.insert(0, "init_lora_weights")
+            refused.insert(0, "init_lora_weights")
         if config.get("peft_type") != "LORA":
-            unknown.insert(0, "peft_type")
-        if unknown:
-            setting = f"{unknown[0]} is {json.dumps(config.get(unknown[0]))}"
-            raise config.error(f"{setting}, and moe-cluster applies only a plain LoRA; {_MERGE_IT}")
+            refused = ["peft_type"]
+        if refused:
+            settings = " and ".join(f"{key} is {json.dumps(config.get(key))}" for key in refused)
+            raise config.error(f"{settings}, and moe-cluster applies only a plain LoRA; {_MERGE_IT}")
+
+    def unknown_settings(self) -> dict[str, object]:
+        """One that is off is taken to change nothing."""
+        return {key: value for key, value in self.config.values.items() if value and key not in _UNDERSTOOD}
 
     def rank_and_scale(self, target: str) -> tuple[int, float]:
         """`target` is a module or parameter as PEFT names it. The first pattern that matches it holds."""
@@ -171,7 +181,7 @@ class Adapter:
 
 
 def choose_adapter(
-    named: str | None, token: str | None, model: Store, moe_layers: Collection[int], names: Names
+    named: str | None, token: str | bool | None, model: Store, moe_layers: Collection[int], names: Names
 ) -> Adapter | None:
     """The one that is named. One that lies beside the weights may have been merged already, so the user must say."""
     if named is None:

@@ -25,16 +25,21 @@ T = TypeVar("T")
 
 DIGESTS = "expert_digests.json"  # In a checkpoint without experts, it says which ones belong to the rest.
 DIGESTS_VERSION = 1
+# transformers takes this for the name of the weights' file, and raises with it. Without that it would put random
+# experts in the place of those that it does not find, and leave out NVFP4's second scale.
+NOT_FOR_TRANSFORMERS = {"transformers_weights": "this is an export of moe-cluster; load it with its from_pretrained"}
 _PIECE_BYTES = 16 << 20
 _COPIERS, _QUANTISERS = 8, 4
-_WEIGHT_FILES = re.compile(r"\.(safetensors|bin|pt|pth|gguf|h5|msgpack|onnx)(\.index\.json)?$|/|^\.")
+_WEIGHT_FILES = re.compile(r"\.(safetensors|bin|pt|pth|gguf|h5|msgpack|onnx)(\.index\.json)?$")
+# A processor's further parts, each in a file or a folder that is named after it. Some of them have weights.
+_OF_A_PROCESSOR = re.compile(r"tokenizer|processor|feature_extractor|chat_template|vocab|speaker|spk_dict")
 _DTYPE_NAMES = {np.dtype(dtype): name for name, dtype in DTYPES.items()}
 
 
 def write_without_experts(
     model: Model, folder: Path, small_files: Iterable[str] | None = None, keep_layers: Collection[int] = ()
 ) -> None:
-    """`small_files` are copied too, where they exist. The default is every file that holds no weights.
+    """`small_files` are copied too, where they exist. The default is all but weights and other checkpoints.
 
     The experts of `keep_layers` stay. These may be prediction layers, which follow the model's last.
     """
@@ -46,6 +51,7 @@ def write_without_experts(
     digests = {info.layer: info.checkpoint_digest for info in model.layer_infos()}
     write_index(folder, _copy_tensors(finder.tensors, folder, routed))
     _copy_small_files(finder.tensors.store, folder, small_files)
+    _write_config(finder.tensors.store, folder)
     write_json(folder / DIGESTS, {"version": DIGESTS_VERSION, "layers": digests})
     _require_unchanged(finder.tensors)
 
@@ -83,8 +89,12 @@ def write_quantised(model: Model, folder: Path) -> None:
     write_index(folder, [*shards, *_copy_tensors(finder.tensors, folder, replaced, "other.safetensors")])
     _copy_small_files(store, folder, None)
     settings = compressed.settings(model.first_spec.experts.formats.up, targets)
-    write_json(folder / "config.json", (read_json(store, "config.json") or {}) | {"quantization_config": settings})
+    _write_config(store, folder, quantization_config=settings)
     _require_unchanged(finder.tensors)
+
+
+def _write_config(store: Store, folder: Path, **changes: object) -> None:
+    write_json(folder / "config.json", (read_json(store, "config.json") or {}) | changes | NOT_FOR_TRANSFORMERS)
 
 
 def _finder(model: Model) -> Finder:
@@ -167,13 +177,18 @@ def _copy_tensors(tensors: Tensors, folder: Path, left_out: Collection[str], sin
     return list(shards.values())
 
 
+def _is_copied(name: str) -> bool:
+    """Other folders hold other checkpoints, such as a trainer's earlier ones."""
+    first, *inner = name.split("/")
+    if any(part.startswith(".") for part in (first, *inner)):
+        return False
+    return name == WEIGHTS or bool(_OF_A_PROCESSOR.search(first)) or not (inner or _WEIGHT_FILES.search(name))
+
+
 def _copy_small_files(store: Store, folder: Path, names: Iterable[str] | None) -> None:
-    for name in (
-        (name for name in store.names() if name == WEIGHTS or not _WEIGHT_FILES.search(name))
-        if names is None
-        else names
-    ):
+    for name in filter(_is_copied, store.names()) if names is None else names:
         if (size := store.size(name)) is not None:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             with (folder / name).open("wb") as file:
                 for at in range(0, size, _PIECE_BYTES):
                     file.write(store.read(name, at, min(at + _PIECE_BYTES, size)))

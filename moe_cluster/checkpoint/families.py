@@ -115,6 +115,7 @@ _FAMILIES: dict[str, Family | str] = {
     ),
     "kolibri1": _KOLIBRI,
     "kolibri1_1": replace(_KOLIBRI, defaults={"mlp_only_layers": [0, 1]}),
+    "deepseek": replace(DEEPSEEK, routing=rules.deepseek),
     "deepseek_v2 deepseek_ocr2_text": _DEEPSEEK_V2,
     "unlimited_ocr_text": replace(_DEEPSEEK_V2, defaults={"n_shared_experts": 2, "first_k_dense_replace": 1}),
     "deepseek_v3 deepseek_v32 kimi_k2": _like_deepseek_v3(3, 2.5, (8, 4)),

@@ -6,7 +6,6 @@ from importlib.metadata import entry_points
 from typing import Any
 
 from moe_cluster.checkpoint.config import Config
-from moe_cluster.checkpoint.unread import refuse_unread_keys
 from moe_cluster.errors import ConfigError
 from moe_cluster.spec import Activation, ComputeDtype, ExpertSpec, GatesOn, LayerSpec, Routing
 
@@ -107,11 +106,9 @@ class Family:
                 shared_gate=bool(shared_width and self.names.shared_gate),
                 dtype=dtype,
             )
-            spec = self.form(config, spec)
+            return self.form(config, spec)
         except ConfigError as error:
             raise config.error(f"{error}; mend the config") from None
-        refuse_unread_keys(config, spec)
-        return spec
 
 
 def register_family(model_type: str, family: Family) -> None:

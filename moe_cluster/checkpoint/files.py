@@ -1,9 +1,16 @@
-"""Reads exactly the bytes that were asked for, or says why not."""
+"""Lists a folder, and reads exactly the bytes that were asked for, or says why not."""
 
 import os
 from pathlib import Path
 
 from moe_cluster.errors import CheckpointError
+
+DEPTH = 3  # of the deepest file that a model's loaders look for: a second tokenizer's further chat templates
+
+
+def files_under(folder: Path) -> list[str]:
+    paths = (path for depth in range(DEPTH) for path in folder.glob("*/" * depth + "*"))
+    return [path.relative_to(folder).as_posix() for path in paths if os.path.isfile(path)]
 
 
 def read_file(path: str, start: int, stop: int) -> bytes:

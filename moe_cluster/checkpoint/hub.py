@@ -19,9 +19,11 @@ import huggingface_hub as hub
 from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, hf_raise_for_status, http_backoff
 
-from moe_cluster.checkpoint.files import exactly, read_file
+from moe_cluster.checkpoint.files import exactly, files_under, read_file
 from moe_cluster.checkpoint.stamps import Stamp
 from moe_cluster.errors import CheckpointError, one_line
+
+log = logging.getLogger(__name__)
 
 _EXPIRED = (401, 403, 410)
 _SIGNATURE = re.compile(r"\?\S+")  # With it, anyone could read the file.
@@ -46,15 +48,17 @@ class HubStore:
 
     name: str
     commit: str  # pinned, so that every host and every restart reads the same weights
-    token: str | None = field(repr=False)
+    token: str | bool | None = field(repr=False)  # None: each machine's own, if it has one; False: none
+    cache_dir: str | None = None  # None: each machine's usual one
     _resolved: dict[str, hub.HfFileMetadata | None] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
-    def open(cls, name: str, file: str, token: Any = None, **options: Any) -> Self:
+    def open(cls, name: str, file: str, token: Any = None, cache_dir: Any = None, **options: Any) -> Self:
         """At the commit that `file` comes from. The options are `hf_hub_download`'s."""
         with _hub_errors(name):
-            fetched = hub.hf_hub_download(name, file, token=token, **options)
-        return cls(name, Path(fetched).parent.name, token or hub.get_token())
+            fetched = hub.hf_hub_download(name, file, token=token, cache_dir=cache_dir, **options)
+        token = hub.get_token() if token in (None, True) else token
+        return cls(name, Path(fetched).parent.name, token, cache_dir and os.path.abspath(os.path.expanduser(cache_dir)))
 
     @property
     def pinned(self) -> tuple[str, str]:
@@ -64,17 +68,24 @@ class HubStore:
         return f"{self.name}/{name}"
 
     def names(self) -> list[str]:
-        with _hub_errors(self.name):
-            return hub.list_repo_files(self.name, revision=self.commit, token=self.token)
+        try:
+            with _hub_errors(self.name):
+                return hub.list_repo_files(self.name, revision=self.commit, token=self.token)
+        except CheckpointError as error:
+            config = self.local_path("config.json")
+            if config is None or isinstance(error.__cause__, errors.HfHubHTTPError):
+                raise
+        log.warning("Hugging Face cannot be reached, so %s has only the files in this machine's cache", self.name)
+        return files_under(config.parent)
 
     def size(self, name: str) -> int | None:
-        if hub.try_to_load_from_cache(self.name, name, revision=self.commit) is hub._CACHED_NO_EXIST:
+        if self._cached(name) is hub._CACHED_NO_EXIST:
             return None
         with _hub_errors(self.where(name)):
             try:
                 # These are small, and needed for the next start to work offline.
                 if name.endswith(".json") and name not in self._resolved:
-                    hub.hf_hub_download(self.name, name, revision=self.commit, token=self.token)
+                    self._download(name)
                 if path := self.local_path(name):
                     return path.stat().st_size
                 return None if self._resolved.get(name, name) is None else self._resolve(name).size
@@ -97,13 +108,19 @@ class HubStore:
         return Stamp(f"{self.name}@{self.commit}/{name}")
 
     def local_path(self, name: str) -> Path | None:
-        found = hub.try_to_load_from_cache(self.name, name, revision=self.commit)
+        found = self._cached(name)
         return Path(found) if isinstance(found, str) else None
 
     def download(self, names: Iterable[str]) -> None:
         for name in names:
             with _hub_errors(self.where(name)):
-                hub.hf_hub_download(self.name, name, revision=self.commit, token=self.token)
+                self._download(name)
+
+    def _cached(self, name: str) -> object:
+        return hub.try_to_load_from_cache(self.name, name, self.cache_dir, self.commit)
+
+    def _download(self, name: str) -> None:
+        hub.hf_hub_download(self.name, name, revision=self.commit, token=self.token, cache_dir=self.cache_dir)
 
     def _resolve(self, name: str, stale: hub.HfFileMetadata | None = None) -> hub.HfFileMetadata:
         """Of the threads that find an address expired, only the first asks again. The library waits out a 429."""

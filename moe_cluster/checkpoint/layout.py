@@ -4,11 +4,11 @@ import logging
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 from moe_cluster.checkpoint.family import Names
 from moe_cluster.checkpoint.matrices import Grid, StoredMatrix
-from moe_cluster.checkpoint.scheme import Quantisation, Scheme
+from moe_cluster.checkpoint.quantisation import Quantisation
 from moe_cluster.checkpoint.spellings import Claims, Wanted, find_matrix, values_name
 from moe_cluster.checkpoint.tensors import Tensor, Tensors
 from moe_cluster.spec import ExpertSpec, LayerSpec
@@ -188,7 +188,6 @@ class _Search:
     block: str
     spec: LayerSpec
     claims: Claims
-    schemes: dict[str, Scheme] = field(default_factory=dict)
 
     def layer(self) -> StoredLayer:
         spec, names, block = self.spec, self.finder.names, self.block
@@ -289,6 +288,4 @@ class _Search:
     def _matrix(self, wanted: Wanted) -> StoredMatrix:
         # The first expert's scheme is the hint for all. Matching each of them against the settings would take minutes.
         module = re.sub(r"\.experts\.\d+\.", ".experts.0.", wanted.name).removesuffix(".weight")
-        if module not in self.schemes:
-            self.schemes[module] = self.finder.quantisation.scheme([module])
-        return find_matrix(self.claims, wanted, self.schemes[module])
+        return find_matrix(self.claims, wanted, self.finder.quantisation.scheme([module]))

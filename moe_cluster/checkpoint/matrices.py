@@ -97,9 +97,12 @@ class StoredMatrix:
     values: Grid | Packed
     scales: Grid | None = None
     rows_per_scale: int = 1
-    zero_points: Grid | Packed | None = None  # A symmetric format may store them too, and they are then checked.
+    zero_points: Grid | Packed | None = None  # A symmetric format may store them too, and they must then be equal.
     factor: Grid | None = None  # one number, NVFP4's second scale
     factor_divides: bool = False
+    scales_divide: bool = False
+    blocks_per_scale: int = 1
+    is_unpacked: bool = False  # Each 4-bit value has a byte to itself.
     groups: Grid | None = None  # [1, inputs]: each input's scale block
     bias: Grid | None = None
     zero_bias: Grid | None = None  # GPTQ's writers store one for a layer that has none
@@ -122,20 +125,24 @@ class StoredMatrix:
         blocks = _covering(columns, format.block) if format.block else slice(0, 1)
 
         def for_each_row(grid: Grid | Packed) -> np.ndarray:
-            step = self.rows_per_scale
-            array = grid.read(tensors, index, _covering(rows, step), blocks)
-            return array[np.arange(rows.start, rows.stop) // step - rows.start // step]
+            height, width = self.rows_per_scale, self.blocks_per_scale
+            array = grid.read(tensors, index, _covering(rows, height), _covering(blocks, width))
+            array = array[np.arange(rows.start, rows.stop) // height - rows.start // height]
+            if width == 1:
+                return array
+            return array.take(np.arange(blocks.start, blocks.stop) // width - blocks.start // width, axis=1)
 
         scales, zero_points = for_each_row(self.scales), for_each_row(self.zero_points) if self.zero_points else None
         if scales.dtype == np.uint8:
             if scales.max() == 255:
                 raise tensors.error(self.scales.tensor, f"holds a NaN, the exponent 255; {_DAMAGED}")
             scales = scales if format == MXFP4 else from_exponents(scales)
+        if self.scales_divide:
+            scales = _inverse(scales, tensors, self.scales.tensor)
         if self.zero_points and zero_points is not None and not format.zero_point:
-            if zero_points.any():
-                remedy = "correct `sym` or `checkpoint_format` in its quantization_config"
-                cause = f"has a zero point of {zero_points[zero_points != 0][0]}, but the config says it is symmetric"
-                raise tensors.error(self.zero_points.tensor, f"{cause}; {remedy}")
+            if zero_points.min() != zero_points.max():
+                cause = "has zero points that differ, but the config says that it is symmetric"
+                raise tensors.error(self.zero_points.tensor, f"{cause}; correct `sym` in its quantization_config")
             zero_points = None
         factors = self._read_factors(tensors, index, len(values))
         return Matrix(format, values, scales.astype(format.scale_dtype), zero_points, factors, order)
@@ -167,8 +174,11 @@ class StoredMatrix:
         self, tensors: Tensors, index: int, rows: slice, columns: slice, order: np.ndarray | None
     ) -> np.ndarray:
         nibbles = self.format.per_item == 2
-        if order is not None:
-            codes = self.values.read(tensors, index, rows, columns)[:, order]
+        if order is not None or self.is_unpacked:
+            codes = self.values.read(tensors, index, rows, columns)[:, slice(None) if order is None else order]
+            if self.is_unpacked and not -8 <= codes.min() <= codes.max() < 8:
+                cause = "has values of more than 4 bits; correct `num_bits` in its quantization_config"
+                raise tensors.error(self.values.tensor, cause)
             return pack_nibbles(codes) if nibbles else codes
         if isinstance(self.values, Packed):
             return (self.values.read_nibbles if nibbles else self.values.read)(tensors, index, rows, columns)
@@ -178,10 +188,16 @@ class StoredMatrix:
     def _read_factors(self, tensors: Tensors, index: int, rows: int) -> np.ndarray | None:
         if self.factor is None:
             return None
-        factor = float(self.factor.read(tensors, index)[0, 0])
-        if self.factor_divides and abs(factor) < np.finfo(np.float32).tiny:
-            raise tensors.error(self.factor.tensor, f"is {factor}, which no scale can be divided by; {_DAMAGED}")
-        return np.full((rows, 1), 1 / factor if self.factor_divides else factor, np.float32)
+        factor = self.factor.read(tensors, index)
+        factor = _inverse(factor, tensors, self.factor.tensor) if self.factor_divides else factor
+        return np.full((rows, 1), factor[0, 0], np.float32)
+
+
+def _inverse(divisors: np.ndarray, tensors: Tensors, source: Tensor) -> np.ndarray:
+    wide = divisors.astype(np.float64)
+    if (least := np.abs(wide).min()) < np.finfo(np.float32).tiny:
+        raise tensors.error(source, f"holds {least}, which nothing can be divided by; {_DAMAGED}")
+    return 1 / wide
 
 
 def _covering(items: slice, size: int) -> slice:

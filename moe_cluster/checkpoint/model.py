@@ -1,5 +1,6 @@
 """Opens a model: checks its config and every tensor's header before a byte of weights is loaded."""
 
+import itertools
 import logging
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -12,20 +13,24 @@ from moe_cluster.checkpoint.config import Config
 from moe_cluster.checkpoint.differences import first_difference
 from moe_cluster.checkpoint.digest import Hashes, HashingReader, digest_experts, digest_layer
 from moe_cluster.checkpoint.families import BUILT_IN, REFUSED
-from moe_cluster.checkpoint.family import Names, find_family
+from moe_cluster.checkpoint.family import Family, Names, find_family
 from moe_cluster.checkpoint.layout import Finder, StoredLayer, possible_modules
 from moe_cluster.checkpoint.origin import fingerprint
+from moe_cluster.checkpoint.quantisation import Quantisation
 from moe_cluster.checkpoint.quantize import TARGETS
 from moe_cluster.checkpoint.readers import DummyReader
-from moe_cluster.checkpoint.scheme import Quantisation, Scheme
+from moe_cluster.checkpoint.scheme import Scheme
 from moe_cluster.checkpoint.source import Source
 from moe_cluster.checkpoint.store import open_store
 from moe_cluster.checkpoint.tensors import Tensors
+from moe_cluster.checkpoint.unread import UnknownSettings, keys_of_other_families
 from moe_cluster.errors import CheckpointError, ConfigError
 from moe_cluster.formats import WeightFormat
 from moe_cluster.spec import Choices, ComputeDtype, ExpertSpec, Formats, LayerSpec, LoadFormat, Quantize, require_one_of
 
 log = logging.getLogger(__name__)
+
+_OF_QUANTISATION = "of its quantisation that moe-cluster does not know"
 
 
 @dataclass(frozen=True)
@@ -35,8 +40,10 @@ class ModelOptions:
     quantize: str | None = None
     load_format: str = "safetensors"
     revision: str | None = None
-    token: str | None = field(default=None, repr=False)
+    token: str | bool | None = field(default=None, repr=False)  # None: this machine's, if it has one; False: none
     adapter: str | None = None  # a PEFT LoRA to merge: a folder, an fsspec URL or a Hugging Face name
+    ignored_settings: tuple[str, ...] = ()  # unknown ones, which would otherwise be refused
+    hub_cache: str | None = None  # None: Hugging Face's usual folder
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype or "float32", ComputeDtype)
@@ -148,18 +155,25 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
     """`name` is a Hugging Face name, a folder or an fsspec URL."""
     if str(name).lower().endswith(".gguf"):
         raise CheckpointError(f"{name}: GGUF is not read; give the model's safetensors checkpoint")
-    store = open_store(str(name), options.revision, options.token)
+    store = open_store(str(name), options.revision, options.token, cache_dir=options.hub_cache)
     config = Config.read(store)
     family = find_family(config, {**BUILT_IN, **REFUSED})
     config = replace(config, defaults=family.defaults)
     moe_layers = family.moe_layers(config)
     layers = _chosen_layers(moe_layers, options.layers, config)
-    specs = {layer: family.spec(config.of_layer(layer), "float32") for layer in layers}
+    unknown = UnknownSettings(options.ignored_settings)
+    specs = {layer: _read_spec(family, config.of_layer(layer), unknown) for layer in layers}
     quantisation = Quantisation.read(store, config)
-    schemes = {layer: quantisation.scheme(possible_modules(family.names, layer, False, 1)) for layer in layers}
+    schemes = {layer: _read_scheme(quantisation, family.names, layer, specs[layer]) for layer in layers}
+    unknown.add(quantisation.where, _OF_QUANTISATION, quantisation.unknown)
+    is_dummy = options.load_format == "dummy"
+    adapter = None if is_dummy else choose_adapter(options.adapter, options.token, store, moe_layers, family.names)
+    if adapter:
+        unknown.add(adapter.config.where, "that moe-cluster does not know", adapter.unknown_settings())
+    unknown.require_ignored()
     floats = WeightFormat(quantisation.dtype)
 
-    if options.load_format == "dummy":
+    if is_dummy:
         finder = None
         options = replace(options, dtype=options.dtype or _compute_dtype(floats))
         specs = {
@@ -181,10 +195,12 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
                 options = replace(options, dtype=options.dtype or _compute_dtype(floats if first.quantised else first))
             _compare_formats(stored, schemes[layer], quantisation)
             specs[layer] = _stored_spec(specs[layer], stored, options)
+    unknown.add(quantisation.where, _OF_QUANTISATION, quantisation.unknown)  # The tensors may have had rarer names.
+    unknown.require_ignored()
+    unknown.report()
     _report(schemes[layers[-1]], specs, options)
     source = None
     if finder:
-        adapter = choose_adapter(options.adapter, options.token, store, moe_layers, family.names)
         changes = {
             n: adapter.changes(finder.tensors, finder.names, n, finder.layer(n, spec), spec)
             for n, spec in specs.items()
@@ -194,6 +210,19 @@ def open_model(name: str, options: ModelOptions = ModelOptions()) -> Model:
         source = Source(finder, specs, adapter, changes)
         source.report_adapter()
     return Model(str(name), str(config.get("model_type")), specs, finder, source, tuple(moe_layers))
+
+
+def _read_spec(family: Family, config: Config, unknown: UnknownSettings) -> LayerSpec:
+    spec = family.spec(config, "float32")
+    unknown.add(config.where, f"that {config.get('model_type')} does not have", keys_of_other_families(config, spec))
+    return spec
+
+
+def _read_scheme(quantisation: Quantisation, names: Names, layer: int, spec: LayerSpec) -> Scheme:
+    """That of the routed up projection. The others are read too, for any settings of their own that are unknown."""
+    for shared, projection in itertools.product({False, spec.shared is not None}, range(3)):
+        quantisation.scheme(possible_modules(names, layer, shared, projection))
+    return quantisation.scheme(possible_modules(names, layer, False, 1))
 
 
 def _chosen_layers(known: list[int], wanted: Iterable[int] | None, config: Config) -> list[int]:

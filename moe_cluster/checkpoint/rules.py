@@ -43,6 +43,12 @@ biased_sigmoid = routing("scale", score="sigmoid", renormalize=True, selection_b
 biased_score = routing("score", "scale", score="sigmoid", renormalize=True, selection_bias=True)
 
 
+def deepseek(config: Config) -> Routing:
+    """Its own code leaves the gate of a lone expert as it is, whatever `norm_topk_prob` says."""
+    rule = softmax(config)
+    return replace(rule, renormalize=rule.renormalize and rule.top_k > 1)
+
+
 def deepseek_v2(config: Config) -> Routing:
     method = config.get("topk_method", "greedy")
     # Its own code renormalises where transformers does not, so such a model has no one right answer.

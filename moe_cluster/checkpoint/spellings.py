@@ -9,7 +9,7 @@ from moe_cluster.checkpoint.matrices import Grid, Packed, StoredMatrix
 from moe_cluster.checkpoint.scheme import READABLE, Scheme
 from moe_cluster.checkpoint.tensors import Tensor, Tensors
 from moe_cluster.errors import CheckpointError, ConfigError
-from moe_cluster.formats import MX_BLOCK, MXFP4, NVFP4, WeightFormat
+from moe_cluster.formats import MX_BLOCK, MXFP4, NV_BLOCK, NVFP4, WeightFormat
 
 _FLOATS: dict[str, Any] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _BYTES: dict[str, Any] = {"F8_E4M3": "fp8", "I8": "int8"}
@@ -80,6 +80,8 @@ class Claims:
 
 def find_matrix(claims: Claims, wanted: Wanted, scheme: Scheme) -> StoredMatrix:
     tensor = claims.take(values_name(claims.tensors, wanted.name) or wanted.name)
+    if scheme.method == "bitsandbytes" and tensor.dtype not in _FLOATS:
+        raise claims.tensors.error(tensor, f"is quantised by bitsandbytes, which moe-cluster does not read; {READABLE}")
     halved = tensor.shape == (*wanted.stack, wanted.shape[0], wanted.shape[1] // 2)
     if tensor.name.endswith("qweight"):
         spelling = _gptq_or_awq
@@ -113,7 +115,9 @@ def _bytes(claims: Claims, tensor: Tensor, wanted: Wanted, scheme: Scheme) -> St
     grid, (rows_per_scale, block) = _scale_grid(claims, scales, wanted, scheme)
     matrix = StoredMatrix(WeightFormat(_BYTES[tensor.dtype], block), wanted.shape, values, grid, rows_per_scale)
     if tensor.dtype != "I8":
-        return matrix
+        return replace(matrix, scales_divide=scheme.scales_divide)
+    if scheme.format and scheme.format.element == "int4" and scales.dtype in _FLOATS:  # as llm-compressor's W4A8
+        matrix = replace(matrix, format=_integers(4, block, scales, False), is_unpacked=True)
     if zero_points := _take_zero_points(claims, tensor, wanted, scheme):
         claims.require_dtype(zero_points, ["I8"])
         if zero_points.shape != scales.shape:
@@ -130,7 +134,11 @@ def _fp4(claims: Claims, tensor: Tensor, wanted: Wanted, scheme: Scheme) -> Stor
     claims.require_dtype(scales, (*_EXPONENTS, "F8_E4M3"))
     format = NVFP4 if scales.dtype == "F8_E4M3" else MXFP4
     wanted = replace(wanted, transposed=wanted.transposed and format == NVFP4)  # ModelOpt alone keeps them transposed
-    grid = claims.grid(scales, replace(wanted, shape=(outputs, format.blocks(inputs))), [scales.dtype])
+    # ModelOpt's NVFP4 for FP8 activations has a scale for every two blocks.
+    wider = replace(wanted, shape=(outputs, inputs // (2 * NV_BLOCK)))
+    is_wider = format == NVFP4 and inputs % (2 * NV_BLOCK) == 0 and scales.shape == wider.stored(*wider.shape)
+    usual = replace(wanted, shape=(outputs, format.blocks(inputs)))
+    grid = claims.grid(scales, wider if is_wider else usual, [scales.dtype])
     if tensor.name.endswith("_blocks"):  # as gpt-oss ships
         if tensor.shape != (shape := (*stack, outputs, grid.columns, MX_BLOCK // 2)):
             raise claims.wrong_shape(tensor, str(list(shape)))
@@ -147,7 +155,8 @@ def _fp4(claims: Claims, tensor: Tensor, wanted: Wanted, scheme: Scheme) -> Stor
     if factor.shape not in _single(stack):
         raise claims.wrong_shape(factor, "one number for each matrix")
     divides = factor.name.endswith("_global_scale")
-    return StoredMatrix(format, wanted.shape, values, grid, factor=Grid(factor, 1, 1), factor_divides=divides)
+    matrix = StoredMatrix(format, wanted.shape, values, grid, factor=Grid(factor, 1, 1), factor_divides=divides)
+    return replace(matrix, blocks_per_scale=2 if is_wider else 1)
 
 
 def _pack_quantized(claims: Claims, tensor: Tensor, wanted: Wanted, scheme: Scheme) -> StoredMatrix:
@@ -188,14 +197,20 @@ def _gptq_or_awq(claims: Claims, tensor: Tensor, wanted: Wanted, scheme: Scheme)
     grid, (_, block) = _scale_grid(claims, scales, wanted, scheme)
     claims.grid(scales, replace(wanted, shape=(outputs, grid.columns)), _FLOATS)
     packed = replace(wanted, shape=(math.ceil(outputs * bits / 32), grid.columns))
-    zero_points = claims.grid(claims.take(beside(wanted.name, "qzeros")), packed, ["I32"])
+    is_symmetric = scheme.format is not None and not scheme.format.zero_point
+    name, zero_points = beside(wanted.name, "qzeros"), None
+    # Marlin never reads a symmetric matrix's zero points, so writers store any constant, an empty tensor, or none.
+    stored = claims.first([name]) if is_symmetric else claims.take(name)
+    if stored and (math.prod(stored.shape) > 1 or not is_symmetric):
+        less_one = scheme.method == "gptq" and not is_symmetric
+        zero_points = Packed(claims.grid(stored, packed, ["I32"]), bits, "outputs", awq, less_one)
     bias = None if wanted.bias else claims.first([beside(wanted.name, "bias")])
     matrix = StoredMatrix(
-        _integers(bits, block, scales, scheme.format is None or scheme.format.zero_point),
+        _integers(bits, block, scales, not is_symmetric),
         wanted.shape,
         Packed(words, bits, "outputs" if awq else "inputs", awq),
         grid,
-        zero_points=Packed(zero_points, bits, "outputs", awq, less_one=scheme.method == "gptq"),
+        zero_points=zero_points,
         zero_bias=claims.vector(bias, outputs, wanted.stack) if bias else None,
     )
     return _with_groups(claims, matrix, beside(wanted.name, "g_idx"), scheme)

@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import fsspec
 from fsspec.implementations.local import LocalFileSystem
 
-from moe_cluster.checkpoint.files import exactly, read_file, unreadable
+from moe_cluster.checkpoint.files import DEPTH, exactly, files_under, read_file, unreadable
 from moe_cluster.checkpoint.hub import HubStore, is_hub_name
 from moe_cluster.checkpoint.stamps import Stamp, stamp_file, stamp_object
 from moe_cluster.errors import CheckpointError, ConfigError, one_line
@@ -25,7 +25,7 @@ class Store(Protocol):
         """The file as an error should name it."""
 
     def names(self) -> list[str]:
-        """Of its files."""
+        """Of its files, those in folders too."""
 
     def size(self, name: str) -> int | None:
         """None if there is no such file."""
@@ -41,10 +41,16 @@ class Store(Protocol):
         """Keeps the files on this machine for next time, if the store has a cache."""
 
 
-def open_store(model: str, revision: str | None, token: str | None, config: str = "config.json") -> Store:
+def open_store(
+    model: str,
+    revision: str | None,
+    token: str | bool | None,
+    config: str = "config.json",
+    cache_dir: str | None = None,
+) -> Store:
     folder = Path(model).expanduser()
     if is_hub_name(model):
-        return HubStore.open(model, config, token, revision=revision)
+        return HubStore.open(model, config, token, cache_dir, revision=revision)
     if revision is not None:
         raise ConfigError(f"a revision applies to a Hugging Face name, and {model} is not one")
     if "://" in model:
@@ -68,7 +74,7 @@ class FolderStore:
         return str(self.folder / name)
 
     def names(self) -> list[str]:
-        return [path.name for path in self.folder.iterdir() if path.is_file()]
+        return files_under(self.folder)
 
     def size(self, name: str) -> int | None:
         path = self.folder / name
@@ -108,10 +114,8 @@ class UrlStore:
 
     def names(self) -> list[str]:
         with self._file("") as (filesystem, path):
-            listed = filesystem.ls(path, detail=True)
-        return [
-            entry["name"].rpartition("/")[2] for entry in listed if entry["type"] == "file" and entry["name"][-1] != "/"
-        ]
+            found = filesystem.find(path, maxdepth=DEPTH)
+        return [name.removeprefix(path).lstrip("/") for name in found if not name.endswith("/")]
 
     def size(self, name: str) -> int | None:
         with self._file(name) as (filesystem, path):

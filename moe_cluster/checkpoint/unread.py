@@ -1,10 +1,17 @@
-"""Config keys that change an MoE block in some family. A family that does not read one must behave as it says."""
+"""Settings that moe-cluster does not read, and that may change the answers. The user must say that they do not."""
 
 import json
-from collections.abc import Callable
+import logging
+import shlex
+from collections.abc import Callable, Collection, Mapping
 
 from moe_cluster.checkpoint.config import Config
+from moe_cluster.errors import CheckpointError, one_line
 from moe_cluster.spec import LayerSpec
+
+log = logging.getLogger(__name__)
+
+EVERY_SETTING = ("",)  # to ignore, where a checkpoint is only compared or copied. No flag can spell it.
 
 Harmless = Callable[[LayerSpec], tuple[object, ...]]  # the values that describe the layer as it is
 
@@ -13,6 +20,7 @@ def _off(spec: LayerSpec) -> tuple[object, ...]:
     return (0,)
 
 
+# Keys that change an MoE block in some family. A family that does not read one must behave as it says.
 _OF_EXPERTS: dict[str, Harmless] = {
     "hidden_act": lambda spec: ("silu", "swish", spec.experts.activation.name),
     "moe_apply_router_weight_on_input": lambda spec: (spec.experts.gates_on == "input",),
@@ -36,14 +44,45 @@ _OF_ROUTING: dict[str, Harmless] = {
 }
 
 
-def refuse_unread_keys(config: Config, spec: LayerSpec) -> None:
+def keys_of_other_families(config: Config, spec: LayerSpec) -> dict[str, object]:
+    """Those that `spec` was made without, and that do not describe it."""
     watched = _OF_EXPERTS if spec.routing.by_client else _OF_EXPERTS | _OF_ROUTING
-    for key in sorted(watched.keys() - config.asked):
+    found = {}
+    for key in watched.keys() - config.asked:
         value = config.get(key)
-        if any(
-            item is not None and item not in watched[key](spec) for item in (value if type(value) is list else [value])
-        ):
-            raise config.error(
-                f"{config.spelling(key)} is {json.dumps(value)}, which {config.get('model_type')} does not have, and "
-                "which would change its answers; correct the model_type, or remove the key if the model does not use it"
-            )
+        items = value if type(value) is list else [value]
+        if any(item is not None and item not in watched[key](spec) for item in items):
+            found[config.spelling(key)] = value
+    return found
+
+
+class UnknownSettings:
+    """Gathers them from all of a model's files, so that one message names them all."""
+
+    def __init__(self, ignored: Collection[str]) -> None:
+        self._ignored = ignored
+        self._found: dict[str, dict[str, object]] = {}  # by the words that introduce them
+
+    def add(self, where: str, kind: str, settings: Mapping[str, object]) -> None:
+        if settings and self._ignored != EVERY_SETTING:
+            self._found.setdefault(f"{where}: it has settings {kind}", {}).update(settings)
+
+    def require_ignored(self) -> None:
+        left = {key for settings in self._found.values() for key in settings} - set(self._ignored)
+        if left:
+            flag = f"--ignore-setting {shlex.quote(one_line(','.join(sorted(left))))}"
+            remedy = f"they may change the answers. If you know that they do not, add {flag}"
+            raise CheckpointError(f"{self._describe(left)}; {remedy}")
+
+    def report(self) -> None:
+        if self._found:
+            log.warning("%s; they are ignored, as was asked", self._describe(self._ignored))
+
+    def _describe(self, keys: Collection[str]) -> str:
+        parts = []
+        for introduction, settings in self._found.items():
+            if named := [
+                f"{json.dumps(key)}: {json.dumps(settings[key]):.60}" for key in sorted(settings) if key in keys
+            ]:
+                parts.append(f"{introduction} ({', '.join(named)})")
+        return "; ".join(parts)

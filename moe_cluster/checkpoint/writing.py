@@ -1,18 +1,11 @@
 """Writes safetensors files a piece at a time. The safetensors library needs all of a file's tensors in memory."""
 
 import json
-import os
-import shutil
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from moe_cluster.checkpoint.tensors import INDEX, SINGLE
-from moe_cluster.errors import ConfigError
-
-_DRAFT = ".draft-"  # A process that is killed leaves one behind.
 
 
 class HeaderEntry(NamedTuple):
@@ -54,29 +47,6 @@ def write_index(folder: Path, shards: list[Shard]) -> None:
 
 def write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n")
-
-
-@contextmanager
-def new_folder(folder: Path) -> Iterator[Path]:
-    """Yields a draft, which becomes `folder` only if all goes well. An empty folder may be there already."""
-    try:
-        if folder.exists() and any(not file.name.startswith(_DRAFT) for file in folder.iterdir()):
-            raise ConfigError(f"{folder} is not empty; name a new folder")
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        # Inside a folder that exists, since that may be a mount point.
-        draft = Path(tempfile.mkdtemp(prefix=_DRAFT, dir=folder if folder.exists() else folder.parent))
-        try:
-            (files := draft / "files").mkdir()
-            yield files
-            if folder.exists():
-                for file in sorted(files.iterdir(), key=lambda file: file.name == "config.json"):
-                    file.rename(folder / file.name)
-            else:
-                files.rename(folder)
-        finally:
-            shutil.rmtree(draft, ignore_errors=True)
-    except OSError as error:
-        raise ConfigError(f"cannot write {folder}: {os.strerror(error.errno) if error.errno else error}") from error
 
 
 def _item_bits(dtype: str) -> int:

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--chat-token-file", metavar="FILE", help=f"the API keys that chats need; default: ${CHAT_TOKEN_VARIABLE}")
     add("--insecure", action="store_true", help="beyond loopback: use plain HTTP, and need no token")
     add("--cache-tokens", type=whole_number(64), default=16384, metavar="N", help="of all chats together (%(default)s)")
-    add_settings(parser, ("revision", "adapter"))
+    add_settings(parser, ("revision", "adapter", "ignore_setting"))
     add_client_flags(parser)
 
 
@@ -57,7 +57,7 @@ def run(options: argparse.Namespace) -> None:
     access = client_options(options)
     # The engine must load what the service does, whether a flag names that or the file.
     given = {"model": options.model, "revision": options.revision, "adapter": options.adapter, "port": 0}
-    config = make_config(given, options.config)
+    config = make_config(given | {"ignore_setting": options.ignore_setting}, options.config)
     with ExitStack() as stack:
         address = options.address
         if not address:

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--keep-layers", type=layer_list, default=(), metavar="LIST", help="whose experts the engine keeps"
     )
-    add_settings(parser, ("quantize", "revision"))
+    add_settings(parser, ("quantize", "revision", "ignore_setting"))
 
 
 def run(options: argparse.Namespace) -> None:
@@ -27,12 +27,15 @@ def run(options: argparse.Namespace) -> None:
         raise ConfigError(f"{options.folder} is not a folder on this machine; export to one, and then upload it")
     with needs_extra("local"):
         from moe_cluster.checkpoint import ModelOptions, export, open_model
-        from moe_cluster.checkpoint.writing import new_folder
+        from moe_cluster.checkpoint.drafts import new_folder
 
-    with new_folder(folder := Path(options.folder).expanduser()) as draft:
-        model = open_model(options.model, ModelOptions(quantize=options.quantize, revision=options.revision))
+    folder, ignored = Path(options.folder).expanduser(), tuple(options.ignore_setting or ())
+    how = ModelOptions(quantize=options.quantize, revision=options.revision, ignored_settings=ignored)
+    with new_folder(folder) as draft:
+        model = open_model(options.model, how)
         if options.quantize:
             export.write_quantised(model, draft)
         else:
             export.write_without_experts(model, draft, keep_layers=options.keep_layers)
-    print(f"wrote {sum(file.stat().st_size for file in folder.iterdir()) / 2**20:,.1f} MiB to {folder}")
+    size = sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
+    print(f"wrote {size / 2**20:,.1f} MiB to {folder}")

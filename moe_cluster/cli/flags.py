@@ -43,4 +43,5 @@ def add_settings(parser: argparse.ArgumentParser, names: Iterable[str], defaults
             add(spelling, action=action, default=default, help=flag.help)
         else:
             help = flag.help if usual is None else f"{flag.help} ({usual})".strip()
-            add(spelling, type=parsed_by(flag.parse), default=default, metavar=flag.metavar, help=help)
+            how = "extend" if flag.parse is spec.key_list else "store"  # That flag may be repeated.
+            add(spelling, action=how, type=parsed_by(flag.parse), default=default, metavar=flag.metavar, help=help)

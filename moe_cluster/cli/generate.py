@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--address", metavar="HOST:PORT", help="a running service; default: start one for this answer")
     add("--hosts", type=whole_number(1), metavar="N", help="of the service that is started; default: 2")
     add("--max-new-tokens", type=whole_number(1), default=128, metavar="N", help="(%(default)s)")
-    add_settings(parser, ("adapter",))
+    add_settings(parser, ("adapter", "ignore_setting"))
     add_client_flags(parser)
 
 
@@ -37,7 +37,7 @@ def run(options: argparse.Namespace) -> None:
 
     access = client_options(options)
     config = ServiceConfig(options.model, hosts=options.hosts or 2, exchange="all_to_all", max_batch_tokens=128, port=0)
-    config = replace(config, adapter=options.adapter)
+    config = replace(config, adapter=options.adapter, ignore_setting=options.ignore_setting)
     with ExitStack() as stack:
         address = options.address or stack.enter_context(serve(config)).address
         client = stack.enter_context(Client(address, **access))

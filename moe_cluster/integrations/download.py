@@ -3,6 +3,7 @@
 import hashlib
 import logging
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ from filelock import FileLock
 from moe_cluster.checkpoint import ModelOptions, open_model
 from moe_cluster.checkpoint.adapter import CONFIG
 from moe_cluster.checkpoint.config import read_json
+from moe_cluster.checkpoint.drafts import new_folder
 from moe_cluster.checkpoint.export import DIGESTS, DIGESTS_VERSION, write_without_experts
 from moe_cluster.checkpoint.hub import HubStore, is_hub_name
 from moe_cluster.checkpoint.store import FolderStore
 from moe_cluster.checkpoint.tensors import INDEX, SINGLE
-from moe_cluster.checkpoint.writing import new_folder
+from moe_cluster.checkpoint.unread import EVERY_SETTING
 from moe_cluster.errors import CheckpointError
 
 log = logging.getLogger(__name__)
@@ -39,8 +41,8 @@ def without_experts(
     """
     if subfolder or not is_hub_name(name):
         return None
-    store, cache = HubStore.open(name, "config.json", **options), options.get("cache_dir")
-    snapshot = Path(str(hub.try_to_load_from_cache(name, "config.json", cache, store.commit))).parent
+    store = HubStore.open(name, "config.json", **options)
+    snapshot = Path(str(store.local_path("config.json"))).parent
     index = read_json(FolderStore(snapshot), INDEX) or {}
     if all((snapshot / file).exists() for file in set(index.get("weight_map", {}).values()) or [SINGLE]):
         return None
@@ -57,7 +59,8 @@ def without_experts(
     with FileLock(f"{folder}.lock"):  # An engine's processes all start together.
         if not folder.exists():
             try:
-                model = open_model(name, ModelOptions(revision=store.commit, token=store.token))
+                there = ModelOptions(revision=store.commit, token=store.token, hub_cache=store.cache_dir)
+                model = open_model(name, replace(there, ignored_settings=EVERY_SETTING))
             except CheckpointError as error:
                 log.warning("the whole of %s is downloaded, since its experts cannot be told apart: %s", name, error)
                 return None

@@ -15,6 +15,7 @@ from moe_cluster.checkpoint.adapter import CONFIG
 from moe_cluster.checkpoint.digest import digest_experts
 from moe_cluster.checkpoint.export import read_digests
 from moe_cluster.checkpoint.origin import sample_name, sampled_items
+from moe_cluster.checkpoint.unread import EVERY_SETTING
 from moe_cluster.client.sameness import StoredExperts, compare_samples
 from moe_cluster.errors import CheckpointError, ConfigError
 from moe_cluster.planning.layout import weight_bytes
@@ -42,7 +43,8 @@ def activations_in(folder: Path | None, layers: Collection[int]) -> dict[int, di
     try:
         if folder is None:
             raise CheckpointError("its config is not on this machine")
-        infos = open_model(str(folder), ModelOptions(tuple(layers), load_format="dummy")).layer_infos()
+        options = ModelOptions(tuple(layers), load_format="dummy", ignored_settings=EVERY_SETTING)
+        infos = open_model(str(folder), options).layer_infos()
     except (CheckpointError, ConfigError) as error:
         log.warning("the engine's activation is not compared with the service's: %s", error)
         return {}
@@ -96,7 +98,8 @@ def require_same_tensors(served: Description, samples: Sequence[TensorSample], f
 def _read_experts(folder: Path, served: Description, layers: Collection[int], name: str) -> Mapping[int, str]:
     """By layer, their `checkpoint_digest`; none if the folder has no experts. Where it can, it compares every byte."""
     beside = str(folder) if (folder / CONFIG).exists() else None
-    options = ModelOptions(tuple(layers), cast(ComputeDtype, served.layers[0].dtype), adapter=beside)
+    dtype = cast(ComputeDtype, served.layers[0].dtype)
+    options = ModelOptions(tuple(layers), dtype, adapter=beside, ignored_settings=EVERY_SETTING)
     try:
         model = open_model(str(folder), options)
         infos = model.layer_infos()

@@ -18,7 +18,8 @@ from transformers.utils.hub import cached_file
 
 from moe_cluster.arrays import is_torchax
 from moe_cluster.calls import Experts
-from moe_cluster.checkpoint.adapter import is_routed
+from moe_cluster.checkpoint.adapter import IN_A_LAYER, OTHER_TOWERS, is_routed
+from moe_cluster.checkpoint.export import NOT_FOR_TRANSFORMERS
 from moe_cluster.client import Client
 from moe_cluster.errors import CheckpointError, ConfigError, one_line, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer, routed_experts
@@ -121,6 +122,9 @@ def from_pretrained(
         unusual = options.get("variant") or options.get("gguf_file") or options.get("use_safetensors") is False
         files = name if unusual else without_experts(name, kept, **hub) or name
         _leave_experts_unquantised(config, files, hub, kept)
+        for key, value in NOT_FOR_TRANSFORMERS.items():
+            if getattr(config, key, None) == value:
+                delattr(config, key)
 
     def build_without_experts(model: Any, *arguments: Any, **keywords: Any) -> None:
         stock.__init__(model, *arguments, **keywords)  # on the meta device: nothing is allocated yet
@@ -144,6 +148,7 @@ def from_pretrained(
         model, report = weightless.from_pretrained(files, config=config, output_loading_info=True, **options)
     if missing := next(filter(is_routed, sorted(report["missing_keys"])), None):
         raise lacking_kept_experts(name, missing)
+    _require_shared_experts_decoded(name, report["unexpected_keys"], moe_blocks(model))
     model.__class__, model.name_or_path, model.config.name_or_path = stock, name, name
     blocks = {layer: block for layer, (_, block) in moe_blocks(model).items() if layer not in kept}
     for block in blocks.values():
@@ -258,7 +263,9 @@ def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object]
         if not cached_file(name, "hf_quant_config.json", _raise_exceptions_for_missing_entries=False, **hub):
             return
         settings = config.quantization_config = {"quant_method": "modelopt"}
-    stored = (key for key, dtype in _stored_dtypes(name, hub) if dtype not in ("F32", "F16", "BF16", "I64", "BOOL"))
+    dtypes = dict(_stored_dtypes(name, hub))
+    _require_kept_experts_readable(name, dtypes, kept)
+    stored = (key for key, dtype in dtypes.items() if dtype not in ("F32", "F16", "BF16", "I64", "BOOL"))
     not_kept = "".join(rf"(?!.*\b(?:layers|blocks)\.{layer}\.)" for layer in kept)
     quantised = next((key for key in stored if not re.match(rf"{not_kept}.*(?:{_EXPERT_TENSORS})", key)), None)
     method = settings.get("quant_method")
@@ -275,6 +282,24 @@ def _leave_experts_unquantised(config: Any, name: str, hub: Mapping[str, object]
         settings["modules_to_not_convert"] = [*plain, rf"{not_kept}.*\.experts"]
     elif method == "compressed-tensors":
         settings["ignore"] = [*(settings.get("ignore") or ()), rf"re:{not_kept}.*\.experts.*"]
+
+
+def _require_kept_experts_readable(name: str, tensors: Iterable[str], kept: Collection[int]) -> None:
+    for key in tensors:
+        layer = IN_A_LAYER.search(key)
+        if key.endswith("weight_global_scale") and is_routed(key) and layer and int(layer[1]) in kept:
+            cause = f"transformers would leave out {key}, and answer wrongly"
+            raise ConfigError(f"{name}: layer {layer[1]} cannot be kept, since {cause}; leave it to the service")
+
+
+def _require_shared_experts_decoded(name: str, unused: Iterable[str], layers: Collection[int]) -> None:
+    """transformers takes the codes for weights, if it has renamed a module that the settings name."""
+    for key in sorted(unused):
+        layer = IN_A_LAYER.search(key)
+        is_ours = layer and int(layer[1]) in layers and not OTHER_TOWERS.search(key)
+        if is_ours and re.search(r"share\w*\.\w+\.weight_(scale|packed)$", key):
+            remedy = "give from_pretrained the float checkpoint that it was made from"
+            raise ConfigError(f"{name}: transformers has left out {key}, and would answer wrongly; {remedy}")
 
 
 def _stored_dtypes(name: str, hub: Mapping[str, object]) -> Iterator[tuple[str, str]]:

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -21,8 +22,9 @@ from moe_cluster.layer import LayerWeights
 from moe_cluster.planning.buckets import bucket_for
 from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.inlined import inline
+from moe_cluster.runtime.memory import limit_gpu_memory
 from moe_cluster.runtime.options import RuntimeOptions
-from moe_cluster.spec import Activations, Choices, ComputeDtype, MeshShape
+from moe_cluster.spec import Activations, Choices, ComputeDtype, MeshShape, key_list
 from moe_cluster.traced.call import TracedCall
 from moe_cluster.wire.moe_pb2_dicts import UpdateProgressDict
 from moe_cluster.wire.passes import LONGEST_WAIT_SECONDS, PassCall, Passes
@@ -41,6 +43,8 @@ class LocalExperts:
     """
 
     def __init__(self, model: str, options: ModelOptions, runtime: RuntimeOptions) -> None:
+        if "torch" in sys.modules:  # The engine has the same GPUs.
+            limit_gpu_memory(is_shared=True)
         self._options = options
         self._runtime_options = runtime
         self._load(open_model(model, options))
@@ -267,8 +271,9 @@ def load(
     quantize: str | None = None,
     load_format: str = "safetensors",
     revision: str | None = None,
-    token: str | None = None,
+    token: str | bool | None = None,
     adapter: str | os.PathLike[str] | None = None,
+    ignore_setting: str | Iterable[str] = (),
     mesh: MeshShape | str | None = None,
     backend: str = "auto",
     exchange: str = "auto",
@@ -281,7 +286,8 @@ def load(
 ) -> LocalExperts:
     """Loads a model's experts onto this process's JAX devices. The arguments are `moe-cluster serve`'s flags."""
     chosen, merged = None if layers is None else tuple(layers), None if adapter is None else os.fspath(adapter)
-    options = ModelOptions(chosen, dtype, quantize, load_format, revision, token, merged)
+    ignored = key_list(ignore_setting) if isinstance(ignore_setting, str) else tuple(filter(None, ignore_setting))
+    options = ModelOptions(chosen, dtype, quantize, load_format, revision, token, merged, ignored)
     shape = MeshShape.parse(mesh) if isinstance(mesh, str) else mesh
     choices = Choices(backend, exchange, kernel, threads, deterministic, fp8_dispatch, activations)
     runtime = RuntimeOptions(shape, choices, max_batch_tokens)

@@ -1,5 +1,6 @@
 """How much memory the devices have, and refusing a model that will not fit before it is loaded."""
 
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,6 +11,7 @@ import psutil
 
 from moe_cluster.errors import ConfigError
 
+_GPU_SHARE = 0.9  # NCCL and the driver need the rest.
 _REMEDY = "serve fewer --layers, --quantize it, or use more or larger hosts (`moe-cluster plan` finds a slice)"
 
 
@@ -44,6 +46,24 @@ def _host_memory() -> tuple[int, int]:
         usage = dict(line.split() for line in Path("/sys/fs/cgroup/memory.stat").read_text().splitlines())
         return min(free, limit - int(usage["anon"])), min(memory.total, limit)
     return free, memory.total
+
+
+def oom_kills() -> int:
+    """How many processes Linux has ended for want of memory. They leave no word of their own."""
+    with suppress(OSError, KeyError):
+        return int(dict(line.split() for line in Path("/proc/vmstat").read_text().splitlines())["oom_kill"])
+    return 0
+
+
+def limit_gpu_memory(is_shared: bool) -> None:
+    """Call it before JAX opens a GPU, or it takes three quarters of the memory at once, and never more.
+
+    A process that shares the GPU, as with an engine, takes only what it uses. The user's own settings stay.
+    """
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses the two names together.
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", str(_GPU_SHARE))
+    if is_shared:
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def memory_in_use(devices: Sequence[Any]) -> tuple[int, int]:

@@ -63,6 +63,7 @@ def check(config: ServiceConfig) -> Checked:
         step_timeout=config.step_timeout,
         start_timeout=config.start_timeout,
         log_level=config.log_level,
+        reserves_gpus=config.host_platform == "cuda" and bool(config.ray_address),
     )
     return Checked(config, access, gang, placements)
 
@@ -70,7 +71,8 @@ def check(config: ServiceConfig) -> Checked:
 def open_served(config: ServiceConfig) -> Model:
     """With every header checked."""
     options = ModelOptions(config.layers, config.dtype, config.quantize, config.load_format, config.revision)
-    options = replace(options, adapter=None if config.adapter is None else str(config.adapter))
+    adapter = None if config.adapter is None else str(config.adapter)
+    options = replace(options, adapter=adapter, ignored_settings=config.ignore_setting or ())
     return open_model(config.model, options)
 
 

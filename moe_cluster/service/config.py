@@ -19,6 +19,7 @@ from moe_cluster.spec import (
     LoadFormat,
     MeshShape,
     Quantize,
+    key_list,
     layer_list,
 )
 
@@ -58,6 +59,9 @@ class ServiceConfig:
     revision: str | None = _model(None, str, "REVISION", "a branch, tag or commit on Hugging Face; see HF_TOKEN too")
     adapter: File | None = _model(
         None, str, "FOLDER", "a PEFT LoRA to merge into the experts, routers and shared experts"
+    )
+    ignore_setting: tuple[str, ...] | None = _model(
+        None, key_list, "KEY,...", "go on although the model's files have these unknown settings"
     )
     layers: tuple[int, ...] | None = _model(None, layer_list, "0-3,7", "default: every MoE layer")
     dtype: ComputeDtype | None = _model(None, get_args(ComputeDtype), help="to compute in; default: the checkpoint's")

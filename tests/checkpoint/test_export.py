@@ -2,12 +2,17 @@
 
 import json
 import re
+import signal
+import subprocess
+import sys
 import tracemalloc
 from pathlib import Path
 
 import numpy as np
+import psutil
 import pytest
 import torch
+import transformers
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.quantization import QuantizationConfig
 from safetensors.torch import load_file
@@ -19,7 +24,10 @@ from moe_cluster.checkpoint.quantize import TARGETS
 from moe_cluster.cli import export as command
 from moe_cluster.cli.main import parse
 from moe_cluster.integrations.transformers import from_pretrained
+from tests import census
 from tests.checkpoints import edit_tensors, tiny_model, write_tiny, write_tokenizer
+from tests.reference import row_error
+from tests.service import wait_until
 
 SIZES = {"hidden_size": 128, "intermediate_size": 128}
 # Experts one by one, with a shared one; in a stack; and in a transposed stack with biases.
@@ -126,3 +134,88 @@ def test_a_refused_or_failed_export_leaves_nothing(tmp_path):
         with pytest.raises(moe_cluster.Error, match=cause):
             export(*arguments)
     assert (set(Path(tmp_path).iterdir()), sorted(source.iterdir())) == ({source, small, damaged}, held)
+
+
+@pytest.mark.parametrize("how", ["--quantize=nvfp4", "--quantize=int8", "--without-experts"])
+def test_stock_transformers_raises_and_never_makes_experts_up(how, tmp_path):
+    write_tiny("granitemoe", source := tmp_path / "source", **SIZES)
+    export(source, out := tmp_path / "out", how)
+    with pytest.raises(ValueError, match="an export of moe-cluster; load it with its from_pretrained"):
+        transformers.AutoModelForCausalLM.from_pretrained(out)
+
+
+@pytest.mark.parametrize("family", ["deepseek_v3", "qwen2_moe", "hy_v3"])
+def test_an_engine_reads_a_quantised_shared_expert_rightly_or_raises(family, tmp_path):
+    census.build(family).save_pretrained(source := tmp_path / "source")
+    export(source, out := tmp_path / "out", "--quantize=int8")
+    experts, ids = moe_cluster.load(out, mesh="data=1"), torch.arange(9)[None]
+    right = from_pretrained(source, experts)(ids).logits[0].detach()
+    if family == "hy_v3":  # transformers renames its shared expert.
+        with pytest.raises(moe_cluster.Error, match="weight_scale"):
+            from_pretrained(out, experts)
+    else:
+        assert row_error(from_pretrained(out, experts)(ids).logits[0].detach().numpy(), right.numpy()) < 0.05
+
+
+def test_transformers_keeps_no_nvfp4_experts(tmp_path):
+    write_tiny("qwen3_moe", source := tmp_path / "source", **SIZES, moe_intermediate_size=128)
+    export(source, out := tmp_path / "out", "--quantize", "nvfp4")
+    experts = moe_cluster.load(out, mesh="data=1")
+    assert from_pretrained(out, experts)(torch.arange(9)[None]).logits.isfinite().all()
+    with pytest.raises(moe_cluster.ConfigError, match="layer 0 cannot be kept"):
+        from_pretrained(out, experts, keep_layers=[0])
+
+
+@pytest.mark.parametrize("scheme", ["", "file://"])
+def test_an_export_has_all_that_a_tokenizer_or_a_processor_loads(scheme, single, tmp_path):
+    write_tokenizer(single)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(single)
+    tokenizer.chat_template = {"default": "{{ 1 }}", "tool_use": "{{ 2 }}"}
+    for folder in (single, single / "decoder_tokenizer", single / "checkpoint-500"):
+        tokenizer.save_pretrained(folder)
+    (single / "audio_tokenizer").mkdir()
+    kept, left = ["audio_tokenizer/model.safetensors", "tokenizer.bin"], ["optimizer.pt", "pytorch_model.bin"]
+    for name in (*kept, *left):
+        (single / name).write_text(name)
+
+    export(f"{scheme}{single}", out := tmp_path / "out", "--without-experts")
+
+    for folder in (out, out / "decoder_tokenizer"):
+        assert transformers.AutoTokenizer.from_pretrained(folder).chat_template == tokenizer.chat_template
+    assert [name for name in (*kept, *left, "checkpoint-500") if (out / name).exists()] == kept
+
+
+WRITE_FOREVER = """
+import sys, time, pathlib
+from moe_cluster.checkpoint.drafts import new_folder
+with new_folder(pathlib.Path(sys.argv[1])) as draft:
+    (draft / "part").write_text("weights")
+    print(flush=True)
+    time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_a_killed_export_leaves_nothing(exists, single, tmp_path):
+    (out := tmp_path / "parent" / "out [1]").parent.mkdir()
+    if exists:
+        out.mkdir()
+
+    def start():
+        writer = subprocess.Popen([sys.executable, "-c", WRITE_FOREVER, out], stdout=subprocess.PIPE)
+        assert writer.stdout.readline() and len(drafts()) == 1
+        return writer
+
+    def drafts():
+        return list(out.parent.rglob(".*"))
+
+    for how in (signal.SIGTERM, signal.SIGKILL):
+        with start() as writer:
+            writer.send_signal(how)
+        wait_until(lambda: not drafts(), 10)
+    with start() as writer:  # as when its container is ended
+        for process in (*psutil.Process(writer.pid).children(), writer):
+            process.kill()
+    assert drafts()
+    export(single, out, "--without-experts")
+    assert not drafts()

@@ -10,8 +10,8 @@ import pytest
 import moe_cluster
 from benchmarks.stores import COMMIT, MockStore
 from moe_cluster.checkpoint import ModelOptions, open_model
-from tests.checkpoint.test_hub import use_hub
 from tests.checkpoints import block_output, edit_config, edit_tensors, moe_blocks, tiny_model, write_tiny
+from tests.hub import use_hub
 from tests.reference import row_error
 
 

@@ -19,7 +19,9 @@ from moe_cluster.checkpoint.tensors import Range, merge_neighbours
 from moe_cluster.integrations.transformers import from_pretrained
 from moe_cluster.runtime.host import Runtime
 from moe_cluster.runtime.options import RuntimeOptions
-from tests.checkpoints import edit_tensors, tiny_model, write_tiny
+from tests.checkpoint.test_export import export
+from tests.checkpoints import edit_tensors, tiny_model, write_tiny, write_tokenizer
+from tests.hub import use_hub
 
 NAME = "acme/tiny"
 
@@ -33,14 +35,6 @@ def hub(tmp_path, monkeypatch):
         use_hub(store.url, tmp_path, monkeypatch)
         monkeypatch.setenv("HF_TOKEN", "secret")
         yield store
-
-
-def use_hub(url, home, monkeypatch):
-    settings = {"ENDPOINT": url, "HUGGINGFACE_CO_URL_TEMPLATE": url + "/{repo_id}/resolve/{revision}/{filename}"}
-    settings |= {"HF_HUB_CACHE": str(home / "cache"), "HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}
-    for name, value in settings.items():
-        monkeypatch.setattr(huggingface_hub.constants, name, value)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", url)
 
 
 def load_as_a_host(model):
@@ -137,3 +131,31 @@ def test_a_bucket_is_read_directly(tmp_path):
         environment = os.environ | bucket_environment(store.url)
         printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
     assert printed.strip() == str(moe_cluster.load(tmp_path).forward(1, x).tolist())
+
+
+def test_an_engine_keeps_to_its_cache_dir(hub, tmp_path):
+    from_pretrained(NAME, moe_cluster.load(hub.folder, mesh="data=1"), cache_dir=tmp_path / "own")
+    assert list((tmp_path / "own").rglob("expert_digests.json"))
+    assert not (tmp_path / "cache").exists()
+
+
+def test_token_false_sends_none(hub):
+    hub.token = None
+    model = open_model(NAME, ModelOptions(token=False))
+    model.layer_infos()
+    model.download()
+    from_pretrained(NAME, moe_cluster.load(hub.folder, mesh="data=1"), token=False, cache_dir=hub.folder.parent / "own")
+    assert hub.resolved and not hub.authorised
+    assert open_model(NAME).layer_infos() and hub.authorised
+
+
+@pytest.mark.parametrize("is_told", [True, False], ids=["HF_HUB_OFFLINE", "no answer"])
+def test_a_whole_cache_exports_without_the_hub(is_told, hub, tmp_path, monkeypatch):
+    write_tokenizer(hub.folder)
+    for file in hub.folder.iterdir():
+        huggingface_hub.hf_hub_download(NAME, file.name)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", is_told)
+    monkeypatch.setattr(time, "sleep", lambda _: None)  # between the library's tries
+    hub.signature = -1
+    export(NAME, out := tmp_path / "out", "--without-experts")
+    assert (out / "tokenizer.json").read_bytes() == (hub.folder / "tokenizer.json").read_bytes()

@@ -166,6 +166,18 @@ def test_gptqs_second_version_stores_the_zero_point_itself(tmp_path):
     check_values(open_model(tmp_path), 0, "gptq-int4-actorder")
 
 
+@pytest.mark.parametrize("version", ["gptq", "gptq_v2"])
+@pytest.mark.parametrize("word", [0x77777777, -0x77777778, 0, -1, "empty", "absent"])
+def test_symmetric_gptq_however_its_zero_points_are_stored(word, version, tmp_path):
+    def stored(name, tensor):
+        if name.endswith("qzeros"):
+            return {} if word == "absent" else {name: tensor[:0] if word == "empty" else torch.full_like(tensor, word)}
+
+    edit_tensors(write(tmp_path, "gptq-int4"), stored)
+    edit_config(tmp_path, quantization_config=SETTINGS["gptq-int4"] | {"checkpoint_format": version, "format": version})
+    check_values(open_model(tmp_path), 0, "gptq-int4")
+
+
 @pytest.mark.parametrize(
     ("spelling", "label"),
     [
@@ -184,10 +196,9 @@ def test_tensors_that_agree_among_themselves_outrank_the_label(spelling, label, 
 @pytest.mark.parametrize(
     ("spelling", "changes", "cause"),
     [
-        ("gptq-int4-actorder", {"sym": True}, "qzeros has a zero point of .*symmetric"),
-        ("gptq-int4", {"checkpoint_format": "gptq_v2", "format": "gptq_v2"}, "qzeros has a zero point of -1"),
+        ("gptq-int4-actorder", {"sym": True}, "qzeros has zero points that differ.*symmetric"),
         ("gptq-int4", {"bits": 3}, "bits 3"),
-        ("gptq-int4", {"rotation": "hadamard"}, "the key rotation"),
+        ("gptq-int4", {"rotation": "hadamard"}, "rotation hadamard"),
         ("awq-int4", {"version": "gemv"}, "gemv"),
         ("modelopt-nvfp4", {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
         ("modelopt-nvfp4", {"pre_quant_scale": True}, "pre_quant_scale"),
@@ -231,6 +242,7 @@ def test_a_bad_value_is_named(spelling, name, value, cause, tmp_path):
 @pytest.mark.parametrize("spelling", SETTINGS)
 def test_a_missing_tensor_is_never_made_up(spelling, tmp_path):
     unneeded = ("product", "input_scale", "weight_shape", "bias", *(["g_idx"] if "actorder" not in spelling else []))
+    unneeded += ("qzeros",) if SETTINGS[spelling].get("sym") else ()
     for name in SAMPLES:
         if name.startswith(f"{spelling}.up_proj.") and not name.endswith(unneeded):
             end = name.partition(".")[2]

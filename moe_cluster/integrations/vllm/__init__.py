@@ -10,6 +10,7 @@ from moe_cluster.errors import ConfigError
 from moe_cluster.spec import layer_list
 
 ADDRESS = "MOE_CLUSTER_ADDRESS"
+IGNORE_SETTING = "MOE_CLUSTER_IGNORE_SETTING"
 KEEP_LAYERS = "MOE_CLUSTER_KEEP_LAYERS"
 BREAKABLE_GRAPHS = "VLLM_USE_BREAKABLE_CUDAGRAPH"  # vLLM's other graphs break only at operators that it compiles
 LOCAL = "local"

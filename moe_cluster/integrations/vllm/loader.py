@@ -14,11 +14,10 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.platforms import current_platform
 
-import moe_cluster
-from moe_cluster.calls import TensorSample, router_fingerprint
+from moe_cluster.calls import Experts, TensorSample, router_fingerprint
 from moe_cluster.checkpoint import ModelOptions, open_model
 from moe_cluster.checkpoint.adapter import OTHER_TOWERS
-from moe_cluster.errors import ConfigError, require_private_names
+from moe_cluster.errors import ConfigError, needs_extra, require_private_names
 from moe_cluster.integrations.contract import connect, require_same_layer
 from moe_cluster.integrations.download import without_experts
 from moe_cluster.integrations.kept import (
@@ -35,9 +34,10 @@ from moe_cluster.integrations.same_weights import (
     require_same_checkpoint,
     sample_of,
 )
-from moe_cluster.integrations.vllm import ADDRESS, LOCAL, REQUIREMENT, graphs, settings
+from moe_cluster.integrations.vllm import ADDRESS, IGNORE_SETTING, LOCAL, REQUIREMENT, graphs, settings
 from moe_cluster.integrations.vllm.method import Weightless, keeping
-from moe_cluster.spec import ComputeDtype
+from moe_cluster.runtime.options import RuntimeOptions
+from moe_cluster.spec import ComputeDtype, key_list
 from moe_cluster.transport.credentials import TOKEN_VARIABLE, Tls
 
 _FORMATS = ("auto", "hf", "safetensors", "dummy")
@@ -138,15 +138,20 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
         name, revision = model_config.model, model_config.revision
         dtype: ComputeDtype = "bfloat16" if model_config.dtype == torch.bfloat16 else "float32"
         load_format = "dummy" if self.load_config.load_format == "dummy" else "safetensors"
+        listed = os.environ.get(IGNORE_SETTING, "").strip()
+        options = ModelOptions(tuple(self._methods), dtype, None, load_format, revision)
+        options = replace(
+            options, ignored_settings=key_list(listed) if listed else (), hub_cache=self.load_config.download_dir
+        )
         experts = model = None
         if self._address != LOCAL:
             experts = connect(self._address, *_access())
         elif not current_platform.is_tpu():
-            experts = moe_cluster.load(name, self._methods, dtype=dtype, load_format=load_format, revision=revision)
+            experts = _load_here(name, options)
         if experts:
             self._served = experts.describe()
         else:
-            model = open_model(name, ModelOptions(tuple(self._methods), dtype, None, load_format, revision))
+            model = open_model(name, options)
             model.download()
             self._served = model.describe(())
         for layer in layers:
@@ -198,6 +203,12 @@ def install(address: str, kept: Collection[int]) -> None:
     require_private_names(model_loader.DefaultModelLoader, "_get_weights_iterator", library=REQUIREMENT)
     loaders = model_loader._LOAD_FORMAT_TO_MODEL_LOADER
     loaders.update(dict.fromkeys(loaders, partial(ExpertlessLoader, address, kept)))
+
+
+def _load_here(name: str, options: ModelOptions) -> Experts:
+    with needs_extra("local"):
+        from moe_cluster.runtime.local import LocalExperts
+    return LocalExperts(name, options, RuntimeOptions())
 
 
 def _without_experts(name: str, kept: Collection[int], predicts: bool, hub: dict[str, Any]) -> str | None:
