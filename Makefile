@@ -15,7 +15,7 @@ install_tpu_compiler = $(1)/pip install --quiet "jax[tpu]==$$($(1)/python -c 'im
 	|| echo "warning: libtpu could not be installed, so the TPU kernels will be lowered, and NOT compiled"
 
 .PHONY: demo test test-slow test-slow-layer test-slow-service test-exhaustive test-emulated
-.PHONY: test-newest test-newest-service test-newest-layer tpu-record lint bench stubs
+.PHONY: test-newest test-newest-service test-newest-layer test-without-ray tpu-record lint bench stubs
 
 demo: $(READY)
 	$(BIN)/moe-cluster generate $(MODEL) "$(PROMPT)"
@@ -32,7 +32,7 @@ test-slow-layer: $(READY)
 test-slow-service: $(READY)
 	$(BIN)/pytest -q -m "$(SLOW)" $(addprefix --ignore=,$(LAYER_TESTS))
 
-test-exhaustive: $(READY) test-emulated
+test-exhaustive: $(READY) test-emulated test-without-ray
 	$(BIN)/pytest -q -m exhaustive
 
 test-emulated: $(READY)
@@ -43,7 +43,9 @@ test-emulated: $(READY)
 # The newest JAX needs a newer Python. These tests need no torch.
 .venv-newest/.ready: $(BUILD_INPUTS)
 	$(NEWEST_PYTHON) -m venv --clear .venv-newest
-	.venv-newest/bin/pip install --quiet --editable '.[server]'
+	.venv-newest/bin/pip install --quiet --editable '.[server,gpu]'
+	@# Lowering for CUDA needs JAX's plugin, and none of the gigabytes of libraries that it asks for.
+	.venv-newest/bin/pip install --quiet --no-deps "jax-cuda13-plugin==$$(.venv-newest/bin/python -c 'import jax; print(jax.__version__)')"
 	.venv-newest/bin/pip install --quiet --constraint constraints.txt hypothesis pytest pytest-timeout pytest-xdist
 	@$(call install_tpu_compiler,.venv-newest/bin)
 	@touch $@
@@ -57,6 +59,18 @@ test-newest-service: .venv-newest/.ready
 
 test-newest-layer: .venv-newest/.ready
 	.venv-newest/bin/pytest -q -n $(JOBS) $(LAYER_TESTS)
+
+# As on a machine that is set up for other work: a JAX between ours, the oldest hub client that we allow, and no Ray.
+.venv-without-ray/.ready: $(BUILD_INPUTS)
+	$(NEWEST_PYTHON) -m venv --clear .venv-without-ray
+	.venv-without-ray/bin/pip install --quiet --editable '.[local]' jax==0.11.2 huggingface_hub==1.33.0
+	.venv-without-ray/bin/pip install --quiet --constraint constraints.txt hypothesis pytest pytest-timeout pytest-xdist \
+		cryptography grpcio-health-checking grpcio-reflection uvloop
+	@touch $@
+
+test-without-ray: .venv-without-ray/.ready
+	.venv-without-ray/bin/pytest -q -n $(JOBS) tests/kernels tests/layer tests/test_hub_client.py \
+		$(addprefix tests/serving/test_,$(addsuffix .py,batching hosts traced tree))
 
 # After a deliberate change to a TPU kernel, and whenever libtpu installs: see docs/tpu.md.
 tpu-record: $(READY) .venv-newest/.ready

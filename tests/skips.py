@@ -11,8 +11,11 @@ from collections import Counter
 from pathlib import Path
 
 NO_TPU, NO_GPU, NO_LIBTPU = "needs a TPU", "needs a GPU", "libtpu is not installed"
-NO_TRITON = "this JAX has no Triton backend"
-ALLOWED = re.compile(rf"{NO_TPU}|{NO_GPU}|{NO_LIBTPU}|{NO_TRITON}|this CPU lacks (avx2|avx512\w*|amx\w*|neon\w*)")
+NO_TRITON = "the interpreter needs triton and torch"  # These two are for the environments of a CI run to share out.
+NO_JAX_TRITON = "lowering needs jax-triton and JAX's CUDA plugin"
+ALLOWED = re.compile(
+    rf"{NO_TPU}|{NO_GPU}|{NO_LIBTPU}|{NO_TRITON}|{NO_JAX_TRITON}|this CPU lacks (avx2|avx512\w*|amx\w*|neon\w*)"
+)
 
 
 class SkipGuard:

@@ -1,7 +1,7 @@
 """Picks the kernel for a platform.
 
-The TPU's and the GPU's kernels are imported only when they are chosen. They are written in Pallas, which is
-experimental: a JAX that lacks what one of them needs must still run the others.
+The TPU's and the GPU's kernels are imported only when they are chosen. One needs Pallas, which is experimental,
+and the other Triton: an environment that lacks what one of them needs must still run the others.
 """
 
 import logging
@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _PREFERRED = {"cpu": "cpu", "tpu": "pallas", "gpu": "triton"}
+_NEEDS = {
+    "pallas": "install a JAX that supports it",
+    "triton": "on Python 3.12 or later install moe-cluster's `gpu` extra, or for the interpreter triton and torch",
+}
 
 
 def select_kernel(name: str, platform: str, threads: int) -> Kernel:
@@ -42,11 +46,11 @@ def select_kernel(name: str, platform: str, threads: int) -> Kernel:
         return native.NativeKernel(instruction_set or native.instruction_sets()[0], threads)
     try:
         return _import_kernel(family, platform)
-    except (ImportError, AttributeError) as error:  # JAX lacks a module, or a name in one.
-        why = f"the {family} kernel is unavailable with JAX {jax.__version__} ({one_line(error)})"
+    except (ImportError, AttributeError) as error:  # A module is missing, or a name in one.
+        why = f"the {family} kernel is unavailable with JAX {jax.__version__} ({one_line(error)}); {_NEEDS[family]}"
         if name == "auto":
             return _fall_back(why)
-        raise ConfigError(f"{why}; install a JAX that supports it, or use the xla kernel") from error
+        raise ConfigError(f"{why}, or use the xla kernel") from error
 
 
 def is_pallas(kernel: Kernel) -> TypeGuard["PallasKernel"]:
@@ -65,6 +69,6 @@ def _import_kernel(family: str, platform: str) -> Kernel:
 
         return PallasKernel(interpreted=platform != "tpu")
 
-    from moe_cluster.kernels.gpu import TritonKernel
+    from moe_cluster.kernels.gpu.grouped import TritonKernel
 
     return TritonKernel(interpreted=platform != "gpu")

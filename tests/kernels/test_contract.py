@@ -2,6 +2,7 @@
 
 import platform
 from dataclasses import replace
+from importlib.util import find_spec
 
 import jax
 import numpy as np
@@ -21,8 +22,8 @@ PLATFORM = jax.default_backend()
 BUILDS = {"x86_64": ["avx512_bf16", "avx512_vnni", "avx512", "avx2"]}.get(platform.machine(), ["neon_dot"])
 NATIVE = [f"cpu:{name}" for name in (*BUILDS, "avx512_emulated", "portable")] if PLATFORM == "cpu" else []
 PALLAS = pytest.param("pallas", marks=pytest.mark.slow)
-# By version, so that an import error of our own fails these tests, and does not skip them.
-needs_triton = pytest.mark.skipif(jax.__version_info__ >= (0, 12, 2), reason=NO_TRITON)
+# By what is installed, so that an import error of our own fails these tests, and does not skip them.
+needs_triton = pytest.mark.skipif(not (find_spec("triton") and find_spec("torch")), reason=NO_TRITON)
 # Off a GPU, test_gpu.py has CI's sample of these.
 OFF_GPU = [] if PLATFORM == "gpu" else [pytest.mark.slow, pytest.mark.exhaustive]
 TRITON = pytest.param("triton", marks=[needs_triton, *OFF_GPU])

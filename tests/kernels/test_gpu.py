@@ -1,8 +1,11 @@
-"""The GPU kernel without a GPU: a sample of the contract in the interpreter, and the whole layer lowered for CUDA."""
+"""The GPU kernel without a GPU: its values in the interpreter, its machine code, and the layer lowered for CUDA."""
 
-import importlib.util
+import json
 import re
-from dataclasses import replace
+import subprocess
+import sys
+from importlib.util import find_spec
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,14 +13,12 @@ import pytest
 
 from moe_cluster.errors import ConfigError
 from moe_cluster.formats import MXFP4, NVFP4, WeightFormat
+from moe_cluster.kernels.contract import Projection
 from moe_cluster.kernels.select import select_kernel
-from moe_cluster.layer import Choices, Plan, moe
-from moe_cluster.layer.weights import abstract_weights
 from moe_cluster.spec import Activation, ExpertSpec, Formats
 from tests.kernels import test_contract as contract
-from tests.layers import GROUPED_FORMATS, layer_spec, plan_on, random_expert
-
-pytestmark = contract.needs_triton
+from tests.layers import GROUPED_FORMATS, random_expert
+from tests.skips import NO_JAX_TRITON
 
 QUANTISED = Formats(WeightFormat("fp8", 128), WeightFormat("int8"), MXFP4)
 EXPERTS = {
@@ -28,7 +29,7 @@ EXPERTS = {
 }
 
 
-@pytest.fixture
+@pytest.fixture(params=[pytest.param("triton", marks=contract.needs_triton)])
 def kernel():
     return select_kernel("triton", jax.default_backend(), threads=1)
 
@@ -50,38 +51,50 @@ def test_scale_blocks_finer_than_a_product_are_refused(kernel):
         kernel.pack(random_expert(np.random.default_rng(0), 64, spec))
 
 
-@pytest.mark.parametrize("platform", ["cuda", "gpu"])
-def test_auto_picks_it_on_a_gpu(platform):
-    assert select_kernel("auto", platform, threads=1).name == "triton"
+def test_an_expert_past_four_gigabytes_of_others(kernel):
+    """The zeros are never touched, and so take no memory."""
+    from moe_cluster.kernels.gpu.grouped import prepare_product
+    from moe_cluster.kernels.gpu.launch import interpret
+
+    if not kernel.interpreted:
+        pytest.skip("it is for the interpreter")
+    last, rng = 2**32 // (256 * 256) + 1, np.random.default_rng(0)
+    values, scales = np.zeros((last + 1, 256, 256), np.int8), np.zeros((last + 1, 1, 256), np.float32)
+    values[last], scales[last] = rng.integers(-9, 9, (256, 256)), 0.5
+    x = rng.integers(-9, 9, (16, 256)).astype(np.float32)
+    where = np.arange(16, dtype=np.int32), np.array([last], np.int32)
+    y = interpret(*prepare_product(x, *where, Projection(values, scales), WeightFormat("int8")))
+    np.testing.assert_array_equal(y, x @ values[last] / 2)
 
 
-class OnGpu(Plan):
-    platform = "gpu"
+def for_a_gpu(*arguments):
+    """In a process of its own, since this one's Triton is the interpreter."""
+    command = [sys.executable, "-m", "tests.kernels.for_a_gpu", *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, cwd=Path(__file__).parents[2]))
 
 
-@pytest.fixture
-def an_h100(monkeypatch):
-    """Without a GPU, JAX 0.10 assumes one of these. Later versions ask the mesh, and ours is of CPU devices."""
-    if jax.default_backend() != "gpu" and importlib.util.find_spec("jax._src.gpu_info"):
-        monkeypatch.setattr("jax._src.gpu_info.get_device_kind", lambda: "NVIDIA H100")
+@contract.needs_triton
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("capability", "scope"),
+    [(80, "sample"), (90, "sample"), *(pytest.param(n, "all", marks=pytest.mark.exhaustive) for n in (80, 90))],
+)
+def test_it_compiles_to_machine_code_that_uses_the_tensor_cores(capability, scope):
+    results = for_a_gpu("compile", capability, scope)
+    assert len(results) >= 4
+    for name, result in results.items():
+        assert result["cubin_bytes"] and result["target"].startswith(f"sm_{capability}"), name
+        assert result["shared_bytes"] <= 99 << 10, name  # what the smallest GPU since Ampere gives a block
+        assert result["uses_tensor_cores"] != result["in_float32"], name
 
 
-def lowered_for_cuda(experts):
-    spec = layer_spec(hidden=256, num_experts=20, experts=experts, dtype="bfloat16")
-    plan = plan_on("attn_dp=4", spec, Choices("gmm_ep", "all_to_all", "xla"))
-    plan = OnGpu(**vars(replace(plan, kernel=select_kernel("auto", "gpu", threads=1))))
-    traced = moe.trace(jax.ShapeDtypeStruct((64, spec.hidden), spec.dtype), abstract_weights(plan), plan)
-    return traced.lower(lowering_platforms=("cuda",)).as_text()
-
-
-@pytest.mark.parametrize("experts", EXPERTS.values(), ids=EXPERTS)
-def test_the_layer_lowers_for_cuda_with_no_product_over_all_experts(experts, an_h100):
-    text = lowered_for_cuda(experts)
-
-    assert len(re.findall(r"custom_call @ragged_all_to_all", text)) == 2
-    assert len(re.findall(r"custom_call @\S*triton", text)) == 2
-    products = re.findall(r"hlo\.(?:dot_general|ragged_dot|convolution).* -> tensor<(\w+)>", text)
-    assert products == ["16x20xf32"], "only the router's product may be left to XLA"
-    # Nor is a device's stack of five experts decoded, copied or sliced on its way to the kernel.
-    users = re.findall(r"stablehlo\.(\w+) .*tensor<5x(?:\d+x){2,3}\w+>", text)
-    assert set(users) == {"reshape", "custom_call"}
+@pytest.mark.skipif(not (find_spec("jax_triton") and find_spec("jax_cuda13_plugin")), reason=NO_JAX_TRITON)
+def test_the_layer_lowers_for_cuda_with_no_product_over_all_experts():
+    for text in for_a_gpu("lower"):
+        assert len(re.findall(r"custom_call @ragged_all_to_all", text)) == 2
+        assert len(re.findall(r"custom_call @\S*triton", text)) == 3
+        products = re.findall(r"hlo\.(?:dot_general|ragged_dot|convolution).* -> tensor<(\w+)>", text)
+        assert products == ["16x20xf32"], "only the router's product may be left to XLA"
+        # Nor is a device's stack of five experts decoded, copied or sliced on its way to the kernel.
+        users = re.findall(r"stablehlo\.(\w+) .*tensor<5x(?:\d+x){2,3}\w+>", text)
+        assert set(users) == {"reshape", "custom_call"}

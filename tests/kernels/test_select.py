@@ -11,7 +11,7 @@ import pytest
 from moe_cluster.errors import ConfigError
 from moe_cluster.kernels.select import select_kernel
 
-MODULES = {"pallas": "moe_cluster.kernels.tpu.grouped", "triton": "moe_cluster.kernels.gpu"}
+MODULES = {"pallas": "moe_cluster.kernels.tpu.grouped", "triton": "moe_cluster.kernels.gpu.grouped"}
 
 WITHOUT_PALLAS = """
 import sys
