@@ -2,19 +2,24 @@
 
 import argparse
 import json
+import math
 import os
 import re
+from dataclasses import replace
 
 from moe_cluster.cli.flags import add_settings, parsed_by, whole_number
+from moe_cluster.cli.plan_text import render, render_choice, render_comparison
 from moe_cluster.errors import ConfigError, needs_extra
-from moe_cluster.planning import capacity
+from moe_cluster.planning import capacity, choosing
 from moe_cluster.planning.chips import CHIPS, Slice
 from moe_cluster.planning.feeding import Engines
+from moe_cluster.service import values
+from moe_cluster.service.config import ServiceConfig
 from moe_cluster.spec import MeshShape
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
+    add, positive = parser.add_argument, parsed_by(values.number_above(0, "a number"))
     add("model", metavar="MODEL", help="a Hugging Face name, a folder, a config.json or an fsspec URL")
     add("--tpu", type=parsed_by(Slice.parse), metavar="CHIP:TOPOLOGY", help="as v6e:4x4; default: compare the chips")
     add("--tokens", type=whole_number(1, 1 << 24), metavar="N", help="in the whole step; default: --max-batch-tokens")
@@ -23,10 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--round-trip-ms", type=parsed_by(_amount), default=trip, metavar="MS", help="engine to host (%(default)s)")
     add("--price-per-chip-hour", type=parsed_by(_prices), default={}, metavar="X", help="or by chip: v5p=4,v6e=3")
     add("--network-gbps", type=whole_number(1), default=100, metavar="N", help="of the front-end (%(default)s)")
+    add("--max-added-ms", type=positive, metavar="MS", help="find the cheapest slice that adds no more to a token")
+    add("--tokens-per-second", type=positive, metavar="N", help="find the cheapest slice that carries so many")
     add("--compile", action="store_true", help="run the TPU compiler on one layer, and report its figures")
     add("--json", action="store_true", help="for programs")
-    add_settings(parser, ("revision", "layers", "dtype", "quantize", "activations"))
-    add_settings(parser, ("mesh", "backend", "exchange", "max_batch_tokens", "spare_slots"))
+    add_settings(parser, ("revision", "ignore_setting", "layers", "dtype", "quantize", "activations"))
+    add_settings(parser, ("mesh", "backend", "exchange", "max_batch_tokens", "spare_slots", "plaintext_rows"))
+    parser.set_defaults(max_batch_tokens=None)  # A search tries larger steps too, unless it is told not to.
 
 
 def _amount(text: str) -> float:
@@ -47,37 +55,58 @@ def _prices(text: str) -> dict[str, float]:
 def run(options: argparse.Namespace) -> None:
     if not options.tpu and (options.mesh or options.compile):
         raise ConfigError(f"--{'mesh' if options.mesh else 'compile'} is for one slice: add --tpu")
+    is_choosing = bool(options.max_added_ms or options.tokens_per_second)
+    if is_choosing and (options.mesh or options.compile):
+        raise ConfigError("--max-added-ms and --tokens-per-second choose the mesh: leave out --mesh and --compile")
     os.environ["JAX_PLATFORMS"] = "cpu"  # a TPU that is here may be serving
     with needs_extra("local"):
         from moe_cluster.checkpoint import ModelOptions, open_model
 
-    model = open_model(
-        options.model, ModelOptions(options.layers, options.dtype, options.quantize, "dummy", options.revision)
-    )
+    how = ModelOptions(options.layers, options.dtype, options.quantize, "dummy", options.revision)
+    model = open_model(options.model, replace(how, ignored_settings=tuple(options.ignore_setting or ())))
+    usual_step = ServiceConfig.max_batch_tokens
     question = capacity.Question(
         list(model.specs.values()),
-        options.tokens or options.max_batch_tokens,
+        options.tokens or options.max_batch_tokens or (choosing.LARGEST_STEP if is_choosing else usual_step),
         options.backend,
         options.exchange,
         options.network_gbps,
         options.spare_slots,
-        Engines(options.engine_batch, options.round_trip_ms / 1e3),
+        Engines(options.engine_batch, options.round_trip_ms / 1e3, "plain" if options.plaintext_rows else "tls"),
         options.price_per_chip_hour,
         options.activations,
     )
-    if not options.tpu:
+    if is_choosing:
+        _choose(model.name, question, options)
+    elif options.tpu:
+        _size(model.name, question, options)
+    else:
         layouts = {name: capacity.smallest_layout(question, chip) for name, chip in CHIPS.items()}
         reports = {name: capacity.report(model.name, question, one) if one else None for name, one in layouts.items()}
         print(json.dumps(reports) if options.json else "\n".join(render_comparison(model.name, question, reports)))
-        return
+
+
+def _choose(model: str, question: capacity.Question, options: argparse.Namespace) -> None:
+    needs = choosing.Needs((options.max_added_ms or math.inf) / 1e3, options.tokens_per_second or 0)
+    every = (one for chip in CHIPS.values() for one in chip.slices() if one.chips <= choosing.MOST_CHIPS)
+    choice = choosing.choose(question, needs, [options.tpu] if options.tpu else every)
+    print(json.dumps(choice) if options.json else "\n".join(render_choice(model, question, needs, choice)))
+    if choice["cheapest"] is None:
+        tried = (
+            f"{options.tpu} does not meet" if options.tpu else f"no slice of up to {choosing.MOST_CHIPS} chips meets"
+        )
+        raise ConfigError(f"{tried} these needs")
+
+
+def _size(model: str, question: capacity.Question, options: argparse.Namespace) -> None:
     if why := capacity.why_exact(question, options.tpu.chip):
         raise ConfigError(f"--activations {options.activations} cannot be used: {why}")
-    mesh = options.mesh or MeshShape.default(options.tpu.devices, model.first_spec.num_experts)
+    mesh = options.mesh or MeshShape.default(options.tpu.devices, question.specs[0].num_experts)
     layout = capacity.lay_out(question, options.tpu, mesh)
-    report = capacity.report(model.name, question, layout)
+    report = capacity.report(model, question, layout)
     if options.compile:
         report["temp_bytes"] = _compile(layout, options.spare_slots)
-    print(json.dumps(report) if options.json else "\n".join(render(report)))
+    print(json.dumps(report) if options.json else "\n".join(render(report, question)))
 
 
 def _compile(layout: capacity.Layout, spare_slots: int) -> int:
@@ -90,96 +119,3 @@ def _compile(layout: capacity.Layout, spare_slots: int) -> int:
     choices = Choices(step["backend"], step["exchange"], activations=deployment.activations)
     plan = make_plan(deployment.spec, mesh, choices, spare_slots=spare_slots)
     return compile_layer(plan, step["tokens"]).temp_bytes
-
-
-def render(report: capacity.PlanReport) -> list[str]:
-    room = f"{report['weight_bytes'] / 2**30:,.2f} GiB of weights on a device of {report['hbm_bytes'] / 2**30:.0f} GiB"
-    chip = report["tpu"].partition(":")[0]
-    lines = [
-        "{model} on {tpu}: {layers} MoE layers in {weight_format}, mesh {mesh}".format(**report)
-        + (f", {report['activations']} activations" if report["activations"] else ""),
-        f"{'fits' if report['fits'] else 'DOES NOT FIT'}: {room}",
-        f"smallest {chip} slice that fits: {report['smallest_slice'] or 'none; try --quantize or a larger chip'}",
-        *([f"recommended mesh for this step: {report['recommended_mesh']}"] if report["recommended_mesh"] else []),
-    ]
-    if size := report["leaner_weight_bytes"]:
-        lines.append(f"the experts do not divide evenly: --mesh {report['leaner_mesh']} holds {size / 2**30:,.2f} GiB")
-    lines += [
-        "",
-        "One layer, on the fullest device, with uniform routing. Times are roofline estimates, not measurements.",
-        f"{'tokens':>7}  {'path':<24}  {'buffers MiB':>11}  {'sent MiB':>9}  {'estimated ms':>12}  bound by",
-    ]
-    for row in report["buckets"]:
-        path, sizes = (
-            "{backend} with {exchange}".format(**row),
-            f"{row['buffer_bytes'] / 2**20:11.1f}  {row['sent_bytes'] / 2**20:9.2f}",
-        )
-        lines.append(f"{row['tokens']:7}  {path:<24}  {sizes}  {1e3 * row['estimated_seconds']:12.3f}  {row['bound']}")
-    lines += [
-        "",
-        *_render_feeding(report),
-        "",
-        "Clients of plain gRPC go through the front-end, which allows these tokens per second",
-        "  its {network_gbps} Gbit/s: {network_tokens_per_second:,.0f}".format(**report),
-        f"  its processor, at {1e6 * report['front_end_step_seconds']:,.0f} µs a step: "
-        f"{report['front_end_tokens_per_second']:,.0f} (estimated)",
-    ]
-    if "temp_bytes" in report:
-        temp = f"{report['temp_bytes'] / 2**20:,.1f} MiB of temporary HBM"
-        lines += ["", f"Compiled for {report['tpu']} at {report['tokens']} tokens: {temp}"]
-    return lines
-
-
-def _render_feeding(report: capacity.PlanReport) -> list[str]:
-    fed, fp8, price = report["fed"], report["fed_with_fp8_rows"], report["price_per_million_tokens"]
-    stages = {
-        "chips": "the chips",
-        "network": "the NICs of {hosts} x {machine_type}, at {host_gbps} Gbit/s".format(**report),
-        "hosts": "the hosts' processors",
-        "sequencer": "the sequencer",
-    }
-    tls = report["fed_with_tls"]
-    choices = {"fed with TLS, the default": tls, "fed with --plaintext-rows": fed, "fed with FP8 rows as well": fp8}
-    engine = f"An engine with a batch of {report['engine_batch']}, {1e3 * report['round_trip_seconds']:g} ms away"
-    return [
-        "Estimated tokens per second through all layers, at {tokens} a step".format(**report),
-        *(f"  {stages[name]}: {rate:,.0f}" for name, rate in fed["stage_tokens_per_second"].items()),
-        *(
-            f"  {label}: {one['tokens_per_second']:,.0f}, or {one['share']:.1%} of the chips', bound by {one['bound']}"
-            for label, one in choices.items()
-        ),
-        "",
-        f"{engine}, with --plaintext-rows",
-        f"  the experts add {1e3 * fed['added_seconds_alone']:,.1f} ms to each token on an idle slice, "
-        f"and {1e3 * fed['added_seconds_full']:,.1f} ms on a full one",
-        f"  {fed['engines']:,} such engines fill it, or more as their own layers take time",
-        f"  a million tokens then take {fed['chip_hours_per_million']:.3g} chip-hours"
-        + ("" if price is None else f", which cost {price:.3g}"),
-        f"  with TLS they add {1e3 * tls['added_seconds_alone']:,.1f} ms on an idle slice, "
-        f"and take {tls['chip_hours_per_million']:.3g} chip-hours",
-    ]
-
-
-def render_comparison(
-    model: str, question: capacity.Question, reports: dict[str, capacity.PlanReport | None]
-) -> list[str]:
-    engines, columns = question.engines, "{:<14}{:>10}{:>7}  {:<10}{:>8}{:>9}{:>9}{:>12}{:>9}"
-    lines = [
-        f"{model}: the smallest slice of each chip, at {question.tokens} tokens a step. These are estimates.",
-        f"Engines have a batch of {engines.batch}, {1e3 * engines.round_trip_seconds:g} ms away. "
-        "Times are added to each token; chip-hours and price are for a million.",
-        "",
-        columns.format("slice", "tokens/s", "fed", "bound by", "engines", "idle ms", "full ms", "chip-hours", "price"),
-    ]
-    for chip, report in reports.items():
-        if report is None:
-            lines.append(f"{chip:<14}none fits")
-            continue
-        fed, price = report["fed"], report["price_per_million_tokens"]
-        rates = f"{fed['tokens_per_second']:,.0f}", f"{fed['share']:.1%}", fed["bound"], fed["engines"]
-        times = f"{1e3 * fed['added_seconds_alone']:,.1f}", f"{1e3 * fed['added_seconds_full']:,.1f}"
-        costs = f"{fed['chip_hours_per_million']:.3g}", "-" if price is None else f"{price:.3g}"
-        lines.append(columns.format(report["tpu"], *rates, *times, *costs))
-        if why := capacity.why_exact(question, CHIPS[chip]):
-            lines.append(f"  without --activations: {why}")
-    return lines

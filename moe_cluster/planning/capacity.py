@@ -99,12 +99,15 @@ def lay_out(question: Question, slice: Slice, mesh: MeshShape) -> Layout:
     return Layout(deployment, weights, sizing.buckets(deployment, paths, question.tokens), max(sizes.values()))
 
 
+def layouts(question: Question, slice: Slice) -> list[Layout]:
+    """On each mesh that is worth trying, the default first."""
+    meshes = sizing.meshes(question.specs[0], slice)
+    return [lay_out(question, slice, mesh) for mesh in meshes if question.backend != "fused_ep" or mesh.model == 1]
+
+
 def best_layout(question: Question, slice: Slice) -> Layout | None:
     """The quickest at the largest step among the meshes that fit, unless the default is within a tenth of it."""
-    fitting = []
-    for mesh in sizing.meshes(question.specs[0], slice):
-        if (question.backend != "fused_ep" or mesh.model == 1) and (layout := lay_out(question, slice, mesh)).fits:
-            fitting.append(layout)
+    fitting = [layout for layout in layouts(question, slice) if layout.fits]
     seconds = [layout.buckets[-1]["estimated_seconds"] for layout in fitting]
     return fitting[0 if seconds[0] <= 1.1 * min(seconds) else seconds.index(min(seconds))] if fitting else None
 
@@ -138,9 +141,9 @@ def report(model: str, question: Question, layout: Layout) -> PlanReport:
     smallest, engines = smallest_layout(question, slice.chip), question.engines
     fed, fed_fp8, fed_tls = (
         feed(layout.deployment, layout.buckets, layers, one)
-        for one in (engines, replace(engines, rows="fp8"), replace(engines, rows="tls"))
+        for one in (replace(engines, rows="plain"), replace(engines, rows="fp8"), replace(engines, rows="tls"))
     )
-    price = question.prices.get(slice.chip.name)
+    price = question.prices.get(slice.chip.name) if layout.fits else None
     # A gRPC client's row crosses the front-end's link twice in each direction: from the client to a host, and back.
     network_rows = question.network_gbps * 1e9 / 8 / (2 * sizing.row_bytes(spec))
     front_end = MEASURED.front_end.of(step["tokens"] / engines.batch, step["tokens"] * sizing.row_bytes(spec))

@@ -1,14 +1,15 @@
 import importlib.util
 import json
+import re
 import subprocess
 from dataclasses import replace
 
 import pytest
 
-from moe_cluster.cli.plan import render
 from moe_cluster.formats import WeightFormat
 from moe_cluster.planning.capacity import Question, lay_out
 from moe_cluster.planning.chips import CHIPS, MACHINES, Slice, slice_of
+from moe_cluster.planning.choosing import Needs, choose
 from moe_cluster.planning.cost import Deployment, Path, estimate, link_seconds
 from moe_cluster.planning.feeding import Engines, feed
 from moe_cluster.planning.host_costs import Cost, HostCosts, RowCosts
@@ -55,7 +56,7 @@ def test_experts_that_do_not_divide_evenly_get_a_leaner_mesh(plan):
     lean = MeshShape.parse(report["leaner_mesh"])
     assert 160 % lean.attn_dp == 0
     assert report["leaner_weight_bytes"] == 94 * (160 * 3 * 4096 * 1536 * 2 // 128 + 160 * 4096 * 4)
-    assert f"--mesh {lean} holds" in "".join(render(report))
+    assert f"--mesh {lean} holds" in plan("--tpu", "v6e:8x16", "--tokens", "128", config=uneven)
     assert plan("--tpu", "v6e:8x16", "--tokens", "128", "--json")["leaner_mesh"] is None
 
 
@@ -76,12 +77,54 @@ def test_a_buyers_questions(plan):
     assert (near["price_per_million_tokens"], near["hosts"], near["machine_type"]) == (None, 8, "ct6e-standard-4t")
 
 
+def test_a_slice_that_does_not_fit_has_no_price_and_no_speed(plan):
+    flags = "--tpu", "v5e:4x4", "--price-per-chip-hour", "2"
+    assert plan(*flags, "--json")["price_per_million_tokens"] is None
+    assert not re.search("price|second|chip-hours", plan(*flags))
+
+
+def test_the_text_needs_no_manual_and_grpc_never_reads_as_the_faster_way(plan):
+    """This model's small rows leave the front-end with more room than the hosts have."""
+    small = QWEN3_235B | {"hidden_size": 128, "moe_intermediate_size": 128, "num_hidden_layers": 2}
+    text = plan("--tpu", "v5e:1x1", "--tokens", "16", "--engine-batch", "4096", config=small)
+    rates = [int(re.search(rf"{way}\D*([\d,]+)", text)[1].replace(",", "")) for way in ("our clients", "plain gRPC")]
+    assert rates[1] <= rates[0]
+    assert not re.search(r"\b(fed|sequencer|full ms|bucket|step|rows are|hbm)\b", text + plan())
+
+
+def test_the_cheapest_slice_meets_both_needs_and_no_cheaper_one_does(plan):
+    prices = {"v5e": 1.2, "v5p": 4.2, "v6e": 2.7}
+    needs = "--max-added-ms", "450", "--tokens-per-second", "15000"
+    flags = *needs, "--price-per-chip-hour", ",".join(f"{chip}={price}" for chip, price in prices.items())
+    best = plan(*flags, "--json")["cheapest"]
+    assert f"{best['tpu']} is the cheapest slice" in plan(*flags)
+
+    report = plan("--tpu", best["tpu"], "--mesh", best["mesh"], "--tokens", str(best["max_batch_tokens"]), "--json")
+    fed = report["fed_with_tls"]
+    assert report["fits"] and fed["added_seconds_full"] <= 0.45 and fed["tokens_per_second"] >= 15000
+    assert (fed["added_seconds_full"], fed["tokens_per_second"]) == (best["added_seconds"], best["tokens_per_second"])
+    question = Question([replace(SPEC, dtype="bfloat16")] * 94, 16384, engines=Engines(rows="tls"))
+    cheaper = [
+        one for chip in prices for one in CHIPS[chip].slices() if one.chips * prices[chip] < best["price_per_hour"]
+    ]
+    assert cheaper and not any(choose(question, Needs(0.45, 15000), [one])["cheapest"] for one in cheaper)
+
+
+@pytest.mark.parametrize(
+    ("need", "words"), [("--max-added-ms=1", r"The least is [\d.]+ ms"), ("--tokens-per-second=1e7", r"\d+ replicas")]
+)
+def test_needs_that_no_slice_meets_get_the_nearest_and_a_failure(need, words, plan):
+    with pytest.raises(subprocess.CalledProcessError) as raised:
+        plan(need, "--tpu", "v6e:4x8")
+    assert re.search(words, raised.value.output)
+
+
 def test_without_a_slice_the_smallest_of_each_chip_are_compared(plan):
     reports = plan("--json", "--price-per-chip-hour", "v5p=4, v6e=3")
     assert [report["tpu"] for report in reports.values()] == ["v5e:4x8", "v5p:2x2x2", "v6e:4x4", "v7x:2x2x1"]
     assert [chip for chip, report in reports.items() if report["price_per_million_tokens"]] == ["v5p", "v6e"]
     table = plan(config=QWEN3_235B | {"num_hidden_layers": 1200})
-    assert "v5e           none fits" in table and "\nv6e:16x16" in table
+    assert "v5e: none fits" in table and "\nv6e:16x16" in table
 
 
 @pytest.mark.parametrize(
