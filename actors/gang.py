@@ -8,6 +8,7 @@ import numpy as np
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from moe_cluster.actors.duties import Duties
 from moe_cluster.actors.gang_spec import GangSpec, Group, shares_cache
 from moe_cluster.actors.host import Host, Stored
 from moe_cluster.actors.remote import RemoteHost, own_ip
@@ -33,7 +34,6 @@ T = TypeVar("T")
 
 _HOST_ENVIRONMENT = {
     "RAY_EXPERIMENTAL_NOSET_TPU_VISIBLE_CHIPS": "1",  # an actor has its whole host
-    "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1",
     "RAY_worker_niceness": "0",  # not Ray's 15: every client waits for these processes
     "ENABLE_RUNTIME_UPTIME_TELEMETRY": "0",
 }
@@ -67,11 +67,12 @@ class Gang:
 
     async def start(self, choices: PathChoices, placements: Mapping[int, np.ndarray]) -> ServiceLayout:
         spec = self._spec
-        self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout)
+        self._reservation = await reserve(spec.hosts, self._name, spec.start_timeout, spec.reserves_gpus)
         self._hosts = [self._spawn(rank, self._reservation) for rank in range(len(self._reservation.environments))]
         self._stages = Stages(self._name, self._hosts, spec)
         for rank, host in enumerate(await self._all("starting", Host.introduce)):
             host.rank = rank
+            self._hosts[rank].node = host.node
             self.status.hosts.append(host)
         await self._join()
 
@@ -188,6 +189,8 @@ class Gang:
     def _spawn(self, rank: int, reservation: Reservation) -> RemoteHost:
         name, bundle = f"{self._name}-rank{rank}", reservation.group.bundle_specs[rank]
         environment = _HOST_ENVIRONMENT | reservation.environments[rank]
+        if "GPU" not in bundle:  # Otherwise Ray shows a host just those that it has reserved.
+            environment["RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES"] = "1"
         choices = self._spec.runtime.choices
         if self._spec.platform == "cpu" and (choices.backend == "fused_ep" or choices.kernel == "pallas"):
             environment["PJRT_NPROC"] = str(2 * self._spec.cpu_devices)  # threads: with fewer, the interpreter hangs
@@ -196,11 +199,13 @@ class Gang:
             "max_restarts": 0,  # never alone
             "max_concurrency": 4,  # steps, moving experts, a trace, and being asked for progress
             "num_cpus": bundle["CPU"],
+            "num_gpus": bundle.get("GPU", 0),
             "resources": {"TPU": bundle["TPU"]} if "TPU" in bundle else {},
             "runtime_env": {"env_vars": environment},
             "scheduling_strategy": PlacementGroupSchedulingStrategy(reservation.group, rank),
         }
-        return RemoteHost(rank, ray.remote(Host).options(**options).remote(name, self._spec.log_level))
+        duties = Duties.of(self._spec, self.model, bundle)
+        return RemoteHost(rank, ray.remote(Host).options(**options).remote(name, duties, self._spec.log_level))
 
     async def _join(self) -> None:
         spec, size, leader = self._spec, len(self._hosts), self._hosts[self._leader]

@@ -1,6 +1,6 @@
 """A gang's settings. They have a module of their own, since they are needed before Ray may be imported."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 
 from moe_cluster.checkpoint import Model
@@ -21,6 +21,10 @@ class GangSpec:
     start_timeout: float = 300  # for the hosts to be found, and then for any stage to make progress
     process_ids: tuple[int, ...] | None = None  # by rank. A TPU slice may permute them by itself; this does on a CPU
     log_level: LogLevel = "info"
+    reserves_gpus: bool = False  # from a Ray cluster that others may use too
+
+    def with_xla_kernel(self) -> "GangSpec":
+        return replace(self, runtime=replace(self.runtime, choices=replace(self.runtime.choices, kernel="xla")))
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ import functools
 import logging
 import os
 import socket
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
@@ -15,7 +16,9 @@ import numpy as np
 import ray
 import uvloop
 from ray._private.accelerators.tpu import wait_for_tpu_vfio_ready
+from ray._private.ray_constants import LOG_PREFIX_ACTOR_NAME
 
+from moe_cluster.actors.duties import Duties
 from moe_cluster.actors.gang_spec import Group
 from moe_cluster.calls import Description
 from moe_cluster.checkpoint import Model
@@ -60,7 +63,7 @@ class Progress(NamedTuple):
 
 
 class Host:
-    def __init__(self, name: str, log_level: LogLevel) -> None:
+    def __init__(self, name: str, duties: Duties, log_level: LogLevel) -> None:
         from moe_cluster.actors.jax_group import CompileCounter
 
         start_logging(log_level)
@@ -68,14 +71,18 @@ class Host:
         if log_level != "debug":  # Gloo reports each of its connections there. Logs and crashes go to standard error.
             os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         self._name, self._ip = name, ray.util.get_node_ip_address()
+        self._duties = duties.describe()
         self._warmup: Warmup | None = None
         self._trace: Any = None
         self._counter = CompileCounter()
 
     def __repr__(self) -> str:
-        return self._name
+        return self._duties
 
     def introduce(self) -> pb.Host:
+        # Ray would start each line of our log with the `repr`, which is the same for every rank.
+        for stream in (sys.stdout, sys.stderr):
+            print(f"{LOG_PREFIX_ACTOR_NAME}{self._name}", file=stream, flush=True)
         return pb.Host(pid=os.getpid(), node=ray.get_runtime_context().get_node_id(), address=self._ip)
 
     def free_address(self) -> str:
@@ -130,9 +137,8 @@ class Host:
         )
         log.debug("process %d has devices %s, and read %d bytes", own.process_index, own.devices, own.bytes_read)
         plan, size = self._runtime.sharding.plan, self._runtime.weights.bytes_per_device
-        return pb.Replica(
-            hosts=[own], platform=plan.platform, mesh=str(plan.shape), kernel=plan.kernel.name, weight_bytes=size
-        )
+        kernel = " and ".join(dict.fromkeys(one.kernel.name for one in self._runtime.sharding.plans.values()))
+        return pb.Replica(hosts=[own], platform=plan.platform, mesh=str(plan.shape), kernel=kernel, weight_bytes=size)
 
     def listen(self, spec: HostSpec, rank: int, front_ip: str) -> HostEndpoints:
         devices = Devices(rank, self._runtime.sharding.role, self._runtime.start, lone=spec.mesh.devices == 1)

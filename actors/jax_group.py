@@ -14,8 +14,9 @@ from typing import Any
 
 import jax
 
+from moe_cluster.actors.accelerators import prepare_environment, unusable
 from moe_cluster.actors.gang_spec import Group, shares_cache
-from moe_cluster.errors import ClusterError, one_line, require_private_names
+from moe_cluster.errors import one_line, require_private_names
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,7 @@ _JAX = "'jax>=0.10.2,<=0.12.2'"
 
 
 def join(group: Group, process_id: int, ip: str) -> None:
+    prepare_environment(group.platform)
     jax.config.update("jax_platforms", group.platform)  # that one or an error, never a fall-back
     jax.config.update("jax_num_cpu_devices", group.cpu_devices)
     jax.config.update("jax_compilation_cache_dir", f"{group.cache_dir}/programs")
@@ -46,8 +48,7 @@ def join(group: Group, process_id: int, ip: str) -> None:
     try:
         jax.devices()
     except (RuntimeError, AssertionError) as error:
-        cause = one_line(error).split("(set JAX_PLATFORMS")[0].strip()
-        raise ClusterError(f"the host at {ip} has no usable {group.platform} device: {cause}") from None
+        raise unusable(group.platform, ip, error) from None
 
 
 class CompileCounter:

@@ -1,23 +1,26 @@
 """Typed calls to a host's actor, with Ray's failures turned into our errors."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import ray
 
 from moe_cluster.actors.host import Host
 from moe_cluster.errors import ClusterError, Error, one_line
+from moe_cluster.runtime.memory import oom_kills
 from moe_cluster.runtime.warmup.autotune import HostDied
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
+@dataclass
 class RemoteHost:
     rank: int
     actor: Any
+    node: str = ""  # Ray's id for its machine, once it has said
+    earlier_oom_kills: int = field(default_factory=oom_kills)
 
     async def call(
         self, doing: str, method: Callable[Concatenate[Host, P], T], *arguments: P.args, **keywords: P.kwargs
@@ -31,8 +34,14 @@ class RemoteHost:
             cause = f"{type(error.cause).__name__}: {one_line(error.cause)}"
             raise ClusterError(f"host {self.rank} failed while {doing}: {cause}") from error
         except ray.exceptions.RayError as error:
-            message = f"host {self.rank} died while {doing}; its last words, if any, are in the log"
-            raise HostDied(message) from error
+            raise HostDied(f"host {self.rank} died while {doing}; {self._why_dead(error)}") from error
+
+    def _why_dead(self, error: Exception) -> str:
+        if isinstance(error, ray.exceptions.OutOfMemoryError) or "running low on memory" in str(error):
+            return "its machine was out of memory, so Ray ended it"
+        if self.node == ray.get_runtime_context().get_node_id() and oom_kills() > self.earlier_oom_kills:
+            return "its machine was out of memory, and the system has ended a process"
+        return "its last words, if any, are in the log"
 
 
 def own_ip() -> str:

@@ -33,7 +33,7 @@ class Reservation:
     release: Callable[[], None]
 
 
-async def reserve(wanted: Slice | int, name: str, timeout: float) -> Reservation:
+async def reserve(wanted: Slice | int, name: str, timeout: float, with_gpus: bool = False) -> Reservation:
     """Waits `timeout` seconds at most. Ray's calls block, so they get a thread that cannot hold up an exit."""
     result: Future[Reservation] = Future()
 
@@ -42,7 +42,7 @@ async def reserve(wanted: Slice | int, name: str, timeout: float) -> Reservation
             reservation = (
                 _reserve_slice(wanted, name, timeout)
                 if isinstance(wanted, Slice)
-                else _reserve_hosts(wanted, name, timeout)
+                else _reserve_hosts(wanted, name, timeout, with_gpus)
             )
         except Exception as error:
             if result.set_running_or_notify_cancel():
@@ -54,12 +54,29 @@ async def reserve(wanted: Slice | int, name: str, timeout: float) -> Reservation
     return await asyncio.wrap_future(result)
 
 
-def _reserve_hosts(hosts: int, name: str, timeout: float) -> Reservation:
-    group = ray.util.placement_group([{"CPU": 1}] * hosts, strategy="SPREAD", name=name)
-    if not group.wait(timeout):
+def _reserve_hosts(hosts: int, name: str, timeout: float, with_gpus: bool) -> Reservation:
+    deadline, bundle, needs = time.monotonic() + timeout, {"CPU": 1}, "one free CPU"
+    if with_gpus:
+        bundle["GPU"] = _gpus_on_a_node(hosts, deadline)
+        needs += f", and the {bundle['GPU']} GPUs of a node"
+    group = ray.util.placement_group([bundle] * hosts, strategy="STRICT_SPREAD" if with_gpus else "SPREAD", name=name)
+    if not group.wait(max(1, deadline - time.monotonic())):
         ray.util.remove_placement_group(group)
-        raise ClusterError(f"Ray had no room for {hosts} hosts within {timeout:g} s: each needs one free CPU")
+        raise ClusterError(f"Ray had no room for {hosts} hosts within {timeout:g} s: each needs {needs}")
     return Reservation(group, [{}] * hosts, lambda: ray.util.remove_placement_group(group))
+
+
+def _gpus_on_a_node(hosts: int, deadline: float) -> int:
+    """The most that each of `hosts` nodes has. Nodes may join after us."""
+    while True:
+        counts = sorted((int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]), reverse=True)
+        with_gpus = [count for count in counts if count]
+        if len(with_gpus) >= hosts:
+            return with_gpus[hosts - 1]
+        if time.monotonic() > deadline:
+            found = f"the Ray cluster has {len(with_gpus)} nodes with GPUs, and {hosts} hosts need one each"
+            raise ClusterError(f"{found}; check `ray start --num-gpus`, or raise --start-timeout")
+        time.sleep(0.5)
 
 
 def _reserve_slice(wanted: Slice, name: str, timeout: float) -> Reservation:

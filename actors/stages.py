@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from moe_cluster.actors.accelerators import DeviceBusy
 from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.actors.host import Host, Progress
 from moe_cluster.actors.remote import RemoteHost
@@ -36,7 +37,7 @@ class Stages:
             await asyncio.wait([work, follower], return_when=asyncio.FIRST_COMPLETED)
             if not work.done():
                 follower.result()
-            if work.exception() and not isinstance(work.exception(), HostDied):
+            if work.exception() and not isinstance(work.exception(), HostDied | DeviceBusy):
                 await self.require_all_alive(stage)  # a survivor's broken collective is often the first news
             return work.result()
         finally:

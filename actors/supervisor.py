@@ -2,12 +2,14 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 import numpy as np
 
+from moe_cluster.actors.accelerators import DeviceBusy
 from moe_cluster.actors.gang import Gang
 from moe_cluster.actors.gang_spec import GangSpec
 from moe_cluster.calls import Limits
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 _PAUSES = (0, 1, 2, 4, 8, 15, 30)  # seconds before each try in a row; the last repeats
 _SETTLED_SECONDS = 10  # a gang that is lost sooner, having answered nothing, counts as a failed try
 _FIRST_TRIES = 3
+_BUSY_PAUSE = 2
 
 
 class Supervisor:
@@ -37,6 +40,7 @@ class Supervisor:
         self.changing = asyncio.Lock()
         self._spec, self._name, self._ingress = spec, name, (options, limits)
         self._state, self._generation, self._last_error = "starting", 0, ""
+        self._last_error_at = 0.0
         self._restarts = self._earlier_steps = 0
         self._gang: Gang | None = None
         self._choices = PathChoices()
@@ -57,17 +61,28 @@ class Supervisor:
         return self._earlier_steps + (self.link.steps if self.link else 0)
 
     async def start(self) -> ServiceLayout:
-        """Only a lost host is tried again: any other failure of a first gang is a mistake, to be seen at once."""
-        tries = 0
+        """Only lost hosts and busy devices are tried again: any other failure is a mistake, to be seen at once."""
+        losses, busy_until = 0, math.inf
         while True:
-            tries += 1
+            generation = self._generation
             try:
                 return await self._start_gang()
+            except DeviceBusy as error:
+                patience = self._spec.start_timeout
+                if busy_until == math.inf or self._generation > generation + 1:  # Else no gang has had them since.
+                    busy_until = time.monotonic() + patience
+                if time.monotonic() >= busy_until:
+                    raise ClusterError(
+                        f"{error}; it was still busy after {patience:g} s, see --start-timeout"
+                    ) from None
+                self._note(error, "is waiting for its devices")
+                await asyncio.sleep(_BUSY_PAUSE)
             except (HostDied, UnavailableError) as error:
-                if tries == _FIRST_TRIES:
-                    raise ClusterError(f"the hosts were lost in {tries} starts in a row; lastly, {error}") from None
+                losses += 1
+                if losses == _FIRST_TRIES:
+                    raise ClusterError(f"the hosts were lost in {losses} starts in a row; lastly, {error}") from None
                 self._note(error, "could not start")
-                await asyncio.sleep(_PAUSES[tries])
+                await asyncio.sleep(_PAUSES[losses])
 
     async def keep_running(self, on_change: Callable[[], Awaitable[None]]) -> None:
         tries = 0
@@ -156,7 +171,8 @@ class Supervisor:
             last_error=self._last_error,
             restarts=self._restarts,
             steps=self._steps,
-            excluded=[f"{path}: {why}" for path, why in self._choices.excluded.items()],
+            excluded=self._choices.report(),
+            last_error_at=self._last_error_at,
         )
         for bucket, (path, reason) in self._choices.chosen.items():
             status.paths.add(bucket=bucket, backend=path.backend, exchange=path.exchange, reason=reason)
@@ -181,7 +197,8 @@ class Supervisor:
         while True:
             self._generation += 1
             self._has_new_model.clear()
-            self._gang = gang = Gang(self._spec, self.model, self._gang_name, self._fail)
+            spec = self._spec.with_xla_kernel() if self._choices.rejected_kernel else self._spec
+            self._gang = gang = Gang(spec, self.model, self._gang_name, self._fail)
             self._starting = asyncio.create_task(self._open(gang))
             try:
                 return await self._starting
@@ -193,7 +210,7 @@ class Supervisor:
                     self.load_error = one_line(error)
                 if not isinstance(error, PathFailed):
                     raise
-                self._note(error, "could not start")  # and the next generation may do without that path
+                self._note(error, "could not start")  # and the next generation may do without that path, or that kernel
 
     async def _open(self, gang: Gang) -> ServiceLayout:
         layout = await gang.start(self._choices, self.placements)
@@ -227,4 +244,5 @@ class Supervisor:
 
     def _note(self, error: object, what: str) -> None:
         self._last_error = one_line(error)
+        self._last_error_at = time.time()
         log.error("%s %s: %s", self._gang_name, what, self._last_error)

@@ -4,6 +4,11 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_NO_THREADS = re.compile(r"can't start new thread|pthread_create|thread constructor failed")
+_NO_MEMORY = re.compile(
+    r"[Oo]ut of memory|OUT_OF_MEMORY|(Cannot|can't) allocate memory|bad_alloc|^RESOURCE_EXHAUSTED: .*llocat"
+)
+
 
 class Error(Exception):
     """The base of every failure."""
@@ -117,7 +122,28 @@ def own_errors() -> Iterator[None]:
 
 def one_line(error: object) -> str:
     """Another library's message, fit to stand inside ours."""
-    return " ".join(str(error).split()) or type(error).__name__
+    text, lacking = " ".join(str(error).split()) or type(error).__name__, exhausted_resource(error)
+    return f"out of {lacking} ({text})" if lacking and f"out of {lacking}" not in text else text
+
+
+def exhausted_resource(error: object) -> str | None:
+    """What has run out, if that is what `error` means. Python, XLA, torch and the C++ library each have their words."""
+    if not isinstance(error, Exception) or isinstance(error, Error):
+        return None
+    if _NO_THREADS.search(str(error)):
+        return "threads"
+    return "memory" if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)) else None
+
+
+@contextmanager
+def naming_exhaustion() -> Iterator[None]:
+    """Running out of memory or threads is no fault of the program, and needs no traceback."""
+    try:
+        yield
+    except Exception as error:
+        if exhausted_resource(error):
+            raise ResourceExhaustedError(one_line(error)) from error
+        raise
 
 
 def error_for(code: str, message: str) -> Error:

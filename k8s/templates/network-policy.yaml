@@ -19,7 +19,13 @@ spec:
     {{- /* A rule with an empty `from` would admit everyone. */}}
     {{- with .Values.networkPolicy.clients }}
     - from: {{ toJson . }}
-      ports: [{port: grpc}, {port: direct}, {port: 50054, endPort: 50069}] # A host takes the first free one of the range.
+      ports:
+        - port: grpc
+        - port: direct
+        {{- /* A host takes the first free one of these. Each is listed, since some network plugins ignore `endPort`. */}}
+        {{- range untilStep 50054 50070 1 }}
+        - port: {{ . }}
+        {{- end }}
     {{- end }}
     {{- with .Values.networkPolicy.scrapers }}
     - from: {{ toJson . }}

@@ -6,7 +6,7 @@ import sys
 from importlib.metadata import version
 
 from moe_cluster.cli import bench, chat_server, export, generate, plan, profile, rebalance, serve, status, update
-from moe_cluster.errors import Error
+from moe_cluster.errors import Error, naming_exhaustion
 from moe_cluster.monitoring.logs import start_logging
 
 COMMANDS = {
@@ -42,7 +42,8 @@ def main() -> None:
     start_logging()
     try:
         options = parse(sys.argv[1:])
-        COMMANDS[options.command].run(options)
+        with naming_exhaustion():
+            COMMANDS[options.command].run(options)
         sys.stdout.flush()
     except Error as error:
         sys.exit(f"moe-cluster: {error}")

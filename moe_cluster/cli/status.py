@@ -11,6 +11,7 @@ from moe_cluster.cli.figures import host_memory, host_step_time, latency_lines, 
 from moe_cluster.cli.flags import seconds
 from moe_cluster.cli.watch import watch
 from moe_cluster.client import Client
+from moe_cluster.errors import UnavailableError
 from moe_cluster.monitoring.slowness import describe
 from moe_cluster.wire.moe_pb2_dicts import ReplicaDict, StatusReplyDict, TrafficDict, UpdateRecordDict
 
@@ -30,6 +31,8 @@ def run(options: argparse.Namespace) -> None:
             watch(client.status, options.interval)
         status = client.status()
     print(json.dumps(status) if options.json else "\n".join(render(status)))
+    if status["draining"] or not any(replica["state"] == "ready" for replica in status["replicas"]):
+        raise UnavailableError("the service is stopping" if status["draining"] else "no replica is ready")
 
 
 def render(status: StatusReplyDict) -> list[str]:
@@ -45,10 +48,7 @@ def render(status: StatusReplyDict) -> list[str]:
         lines.append(f"Ray dashboard: {status['dashboard']}")
     lines += [
         *_traffic(status["traffic"]),
-        *(
-            f"slow at {time.strftime('%X', time.localtime(one['ended_at']))}, {describe(one)}"
-            for one in status["slowest"]
-        ),
+        *(f"slow at {_date(one['ended_at'])}, {describe(one)}" for one in status["slowest"]),
         "",
         "layer         pairs  busiest expert  busiest device  (over the mean)  weights",
     ]
@@ -59,8 +59,12 @@ def render(status: StatusReplyDict) -> list[str]:
     return lines
 
 
+def _date(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %X", time.localtime(seconds))
+
+
 def _update(update: UpdateRecordDict) -> str:
-    when = time.strftime("%Y-%m-%d %X", time.localtime(update["started_at"]))
+    when = _date(update["started_at"])
     adapter = update["adapter"] and f" with the adapter {update['adapter']!r}"
     outcome = f"as {update['model_digest']}, with a pause of {update['pause_seconds']:.3f} s"
     detail = {"committed": f" {outcome}", "failed": f": {update['error']}"}.get(update["state"], "")
@@ -82,7 +86,8 @@ def _traffic(traffic: TrafficDict) -> list[str]:
 def _replica(replica: ReplicaDict) -> list[str]:
     lines = [f"  in Ray: {replica['name']}"] if replica["name"] else []
     if replica["last_error"]:
-        lines.append(f"  last failure: {replica['last_error']}")
+        when = f" at {_date(replica['last_error_at'])}" if replica["last_error_at"] else ""
+        lines.append(f"  last failure{when}: {replica['last_error']}")
     if replica["mesh"]:
         lines.append(
             "  {platform} mesh {mesh}, kernel {kernel}".format(**replica)

@@ -136,14 +136,9 @@ def make_plan(
     local_devices = sum(device.process_index == first.process_index for device in mesh.devices.flat)
     cores = choices.cores or layout.usable_cores()
     threads = max(1, cores // local_devices)
-    name = "pallas" if backend == "fused_ep" and choices.kernel == "auto" else choices.kernel
-    kernel = select_kernel(name, first.platform, threads)
-    experts = [spec.experts, *([spec.shared] if spec.shared else [])]
-    if foreign := [f for expert in experts for f in vars(expert.formats).values() if not kernel.decodes(f)]:
-        if name != "auto":
-            raise ConfigError(f"the {kernel.name} kernel cannot decode {foreign[0]}; use the xla kernel, with gmm_ep")
-        log.warning("the %s kernel cannot decode %s, so the slower xla kernel serves", kernel.name, foreign[0])
-        kernel = XlaKernel()
+    kernel, warning = choose_kernel(spec, choices, first.platform, threads)
+    if warning:
+        log.warning("%s", warning)
     if choices.deterministic and isinstance(kernel, XlaKernel):
         kernel = XlaKernel(tile_rows=_PINNED_TILE_ROWS)
     rounding = choices.deterministic, choices.fp8_dispatch
@@ -152,6 +147,19 @@ def make_plan(
         check_interpreter_threads(mesh.size, layout.visible_cores())
         log.warning("there is no TPU, so %s runs in Pallas's interpreter: very slowly, and for checking only", backend)
     return round_activations([plan], choices.activations)[0]
+
+
+def choose_kernel(spec: LayerSpec, choices: Choices, platform: str, threads: int) -> tuple[Kernel, str]:
+    """Also a warning, if `auto` has had to pass over the platform's own kernel."""
+    name = "pallas" if choices.backend == "fused_ep" and choices.kernel == "auto" else choices.kernel
+    kernel = select_kernel(name, platform, threads)
+    experts = [spec.experts, *([spec.shared] if spec.shared else [])]
+    foreign = [format for expert in experts for format in vars(expert.formats).values() if not kernel.decodes(format)]
+    if not foreign:
+        return kernel, ""
+    if name != "auto":
+        raise ConfigError(f"the {kernel.name} kernel cannot decode {foreign[0]}; use the xla kernel, with gmm_ep")
+    return XlaKernel(), f"the {kernel.name} kernel cannot decode {foreign[0]}, so the slower xla kernel serves"
 
 
 def round_activations(plans: Sequence[Plan], activations: Activations | None) -> list[Plan]:

@@ -72,7 +72,8 @@ def describe(event: SlowDict) -> str:
         "compute_seconds": "{:.2f} s in steps",
     }
     times = [text.format(seconds) for name, text in parts.items() if (seconds := dict(event)[name])]
-    return f"{what} of {event['bytes']:,} bytes, {', '.join([event['outcome'], *times])}{_late(event)}"
+    sender = event["client"] and f" from {event['client']}"
+    return f"{what} of {event['bytes']:,} bytes{sender}, {', '.join([event['outcome'], *times])}{_late(event)}"
 
 
 def _late(event: SlowDict) -> str:

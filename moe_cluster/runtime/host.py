@@ -9,6 +9,7 @@ import numpy as np
 from moe_cluster.checkpoint import Model
 from moe_cluster.checkpoint.digest import Hashes
 from moe_cluster.kernels.cpu.whole_step import WholeStep
+from moe_cluster.kernels.xla import XlaKernel
 from moe_cluster.layer.weights import move_experts
 from moe_cluster.planning.cost import Path
 from moe_cluster.planning.sizing import buffer_bytes
@@ -48,7 +49,9 @@ class Runtime:
         self._staging: Staging | None = None
 
     def rank_paths(self, bucket: int) -> dict[Path, float]:
-        return rank_paths(self.sharding.plan, self.options.choices, bucket)
+        """A path must suit every layer, and one that the xla kernel serves has the fewest."""
+        plan = min(self.sharding.plans.values(), key=lambda plan: not isinstance(plan.kernel, XlaKernel))
+        return rank_paths(plan, self.options.choices, bucket)
 
     def require_room(self, moves: bool) -> None:
         """For the weights and the largest step; and with `moves`, for one more layer, which a move builds."""
@@ -60,8 +63,8 @@ class Runtime:
         require_room(self.weights.bytes_per_device, spare, devices, self.options.hosts_on_machine)
 
     def settle_kernel(self) -> None:
-        """Comes before the first `load`. It may replace the plans' kernel, if that was left to `auto`."""
-        if self.options.choices.kernel == "auto" and not self.options.choices.activations:  # xla cannot round them
+        """For a runtime that is not warmed up, before its first `load`. It may replace the plans' kernel."""
+        if self.options.choices.allows_xla_kernel:
             settle_kernel(self.sharding, self.programs, self.paths)
 
     def load(self, layer: int, reader: LayerReader, placement: np.ndarray | None = None) -> None:

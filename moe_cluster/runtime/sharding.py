@@ -48,7 +48,7 @@ class Sharding:
 
     @property
     def plan(self) -> Plan:
-        """The first layer's plan. All layers have the same backend and kind of kernel."""
+        """The first layer's plan. All layers have the same backend."""
         return self.plans[self.distinct_layers[0]]
 
     def row_layout(self, layer: int, source: Source) -> RowLayout:

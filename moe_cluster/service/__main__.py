@@ -5,7 +5,7 @@ import pickle
 import sys
 from contextlib import suppress
 
-from moe_cluster.errors import Error, needs_extra
+from moe_cluster.errors import Error, naming_exhaustion, needs_extra
 from moe_cluster.monitoring.logs import start_logging
 
 
@@ -14,7 +14,7 @@ def main() -> None:
     os.dup2(2, 1)  # Whatever else prints must not reach the parent's pipe.
     start_logging()
     try:
-        with needs_extra("server"), suppress(KeyboardInterrupt):
+        with needs_extra("server"), naming_exhaustion(), suppress(KeyboardInterrupt):
             from moe_cluster.service.launch import run
 
             run(pickle.load(sys.stdin.buffer), lambda address: pickle.dump(address, parent))

@@ -1,6 +1,7 @@
 """Runs a service in this process, which it takes over: its signals, its environment and its Ray connection."""
 
 import asyncio
+import functools
 import logging
 import os
 import secrets
@@ -137,13 +138,17 @@ def _stop_on_signals(server: Server, drain_seconds: float, tasks: asyncio.TaskGr
             serving.cancel()
 
     async def drain() -> None:
-        loop.add_signal_handler(signal.SIGTERM, lambda: None)
         log.info("finishing the accepted requests, and then stopping")
         await server.drain(drain_seconds)
         stop()
 
+    @functools.cache  # Two signals may both be waiting before either is handled.
+    def drain_once() -> None:
+        if serving and not serving.cancelling():
+            tasks.create_task(drain())
+
     loop.add_signal_handler(signal.SIGINT, stop)
-    loop.add_signal_handler(signal.SIGTERM, lambda: not serving or serving.cancelling() or tasks.create_task(drain()))
+    loop.add_signal_handler(signal.SIGTERM, drain_once)
 
 
 def _stop_with_stdin() -> None:

@@ -21,6 +21,10 @@ class Holder(Protocol):
 
     client: int
 
+    @property
+    def address(self) -> str:
+        """Of its peer, for the log."""
+
     def stalled_seconds(self, now: float) -> float: ...
 
     def evict(self) -> None:

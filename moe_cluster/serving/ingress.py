@@ -16,8 +16,9 @@ from moe_cluster.errors import (
     WeightsChangedError,
 )
 from moe_cluster.monitoring.meters import Meters
+from moe_cluster.monitoring.refusals import RefusalLog
 from moe_cluster.monitoring.slowness import SLOW_SECONDS, StallClock
-from moe_cluster.serving.admission import Admission, Lease
+from moe_cluster.serving.admission import Admission, Holder, Lease
 from moe_cluster.serving.gate import Gate
 from moe_cluster.serving.jobs import RESTARTING, Executor, Job
 from moe_cluster.wire import moe_pb2 as pb
@@ -38,6 +39,7 @@ class Ingress:
         self.limits = limits
         self.admission = Admission(limits)
         self.description: Description | None = None  # until the hosts are first ready
+        self.refusals = RefusalLog()
         self._meters = meters
         self._executor = executor
         self._layers: dict[int, LayerInfo] = {}
@@ -106,7 +108,7 @@ class Ingress:
             self._executor.withdraw(job)
         if lease:
             lease.in_transit = True
-            self._count(job, outcome)
+            self._count(job, outcome, lease.holder)
         deliver(outcome)
 
     def cancel(self, job: Job) -> None:
@@ -115,7 +117,8 @@ class Ingress:
         error = DeadlineExceededError("the deadline passed") if late else CancelledError("the request was cancelled")
         self.finish(job, error)
 
-    def refused(self, error: Error) -> None:
+    def refused(self, error: Error, client: str) -> None:
+        self.refusals.add(error, client)
         self._meters.refused(error.code)
         error.__traceback__ = None  # It would keep the request's rows in a cycle.
 
@@ -166,20 +169,20 @@ class Ingress:
         self.admission.evict_expired(now)
         return soonest
 
-    def _count(self, job: Job, outcome: Reply | Error) -> None:
+    def _count(self, job: Job, outcome: Reply | Error, holder: Holder) -> None:
         seconds = time.monotonic() - job.arrived
         if seconds + job.unread_seconds > SLOW_SECONDS:
-            self._meters.note_slow(_slow(job, seconds, outcome))
+            self._meters.note_slow(_slow(job, seconds, outcome, holder.address))
         if isinstance(outcome, Error):
-            self.refused(outcome)
+            self.refused(outcome, holder.address)
         else:
             self._meters.answered(outcome.queue_seconds, seconds)
 
 
-def _slow(job: Job, seconds: float, outcome: Reply | Error) -> pb.Slow:
+def _slow(job: Job, seconds: float, outcome: Reply | Error, client: str) -> pb.Slow:
     call, unread = job.call, job.unread_seconds
     event = pb.Slow(kind="request", id=job.id, seconds=seconds + unread, unread_seconds=unread, outcome="OK")
-    event.MergeFrom(pb.Slow(layer=call.layer, tokens=call.tokens, bytes=call.inputs().nbytes))
+    event.MergeFrom(pb.Slow(layer=call.layer, tokens=call.tokens, bytes=call.inputs().nbytes, client=client))
     if isinstance(outcome, Error):
         event.outcome = outcome.code
     else:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from moe_cluster.calls import Call, Inputs
-from moe_cluster.errors import Error, InvalidArgumentError, ResourceExhaustedError
+from moe_cluster.errors import Error, InvalidArgumentError, ResourceExhaustedError, one_line
 from moe_cluster.serving.admission import Lease
 from moe_cluster.serving.ingress import Ingress
 from moe_cluster.serving.jobs import Job
@@ -26,6 +26,10 @@ class Session(ABC):
         self._ingress = ingress
         self._admission = ingress.admission
         self._jobs: dict[int, Job] = {}
+
+    @property
+    @abstractmethod
+    def address(self) -> str: ...
 
     @abstractmethod
     def stalled_seconds(self, now: float) -> float: ...
@@ -47,6 +51,8 @@ class Session(ABC):
             job = self._ingress.accept(id, lease, *read())
         except Error as error:
             self._refuse(id, error, lease)
+        except MemoryError as error:
+            self._refuse(id, ResourceExhaustedError(f"the service is {one_line(error)}"), lease)
         else:
             self._start(job, lease, more)
 
@@ -59,7 +65,7 @@ class Session(ABC):
         self._send(id, outcome, lease)
 
     def _refuse(self, id: int, error: Error, lease: Lease | None = None) -> None:
-        self._ingress.refused(error)
+        self._ingress.refused(error, self.address)
         self._send(id, error, lease)
 
     def _cancel(self, id: int) -> None:
@@ -73,6 +79,10 @@ class RelaySession(Session):
     def __init__(self, connection: ThreadedConnection, ingress: Ingress, client: int = 0) -> None:
         super().__init__(ingress, client)
         self._connection = connection
+
+    @property
+    def address(self) -> str:
+        return self._connection.peer
 
     def admits(self, type: int, id: int, size: int) -> bool:
         return True

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from moe_cluster.transport.buffers import BufferPool
+from moe_cluster.transport.endpoint import Endpoint
 from moe_cluster.transport.frames import SMALL, Connection, frame
 from moe_cluster.transport.streams import WRITE_SECONDS, PlainStream, TlsStream
 from moe_cluster.transport.workers import Workers
@@ -58,6 +59,9 @@ class ThreadedConnection(Connection):
         """Set `receiver`, and then call `start`."""
         super().__init__(buffers.take)
         self._socket = connected
+        self.peer = "a closed connection"
+        with suppress(OSError):
+            self.peer = Endpoint(*connected.getpeername()[:2]).address
         self._stream = TlsStream(connected) if isinstance(connected, ssl.SSLSocket) else PlainStream(connected)
         self._loop = loop
         self._on_end = on_end

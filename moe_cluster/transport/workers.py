@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from moe_cluster.errors import one_line
+
 log = logging.getLogger(__name__)
 
 _IDLE_SECONDS = 30.0
@@ -67,7 +69,7 @@ class Workers:
                         self._threads -= 1
                         return
                 continue
-            except Exception:
-                log.exception("a task of %s failed", self._name)
+            except Exception as error:
+                log.exception("a task of %s failed: %s", self._name, one_line(error))
             with self._lock:
                 self.busy -= 1

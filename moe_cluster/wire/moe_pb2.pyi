@@ -329,7 +329,7 @@ class UpdateRecord(_message.Message):
     def __init__(self, source: _Optional[str] = ..., adapter: _Optional[str] = ..., state: _Optional[str] = ..., error: _Optional[str] = ..., model_digest: _Optional[str] = ..., started_at: _Optional[float] = ..., pause_seconds: _Optional[float] = ...) -> None: ...
 
 class Slow(_message.Message):
-    __slots__ = ("kind", "id", "seen_at", "ended_at", "seconds", "layer", "tokens", "bucket", "bytes", "outcome", "unread_seconds", "queue_seconds", "compute_seconds", "late_hosts")
+    __slots__ = ("kind", "id", "seen_at", "ended_at", "seconds", "layer", "tokens", "bucket", "bytes", "outcome", "unread_seconds", "queue_seconds", "compute_seconds", "late_hosts", "client")
     KIND_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     SEEN_AT_FIELD_NUMBER: _ClassVar[int]
@@ -344,6 +344,7 @@ class Slow(_message.Message):
     QUEUE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LATE_HOSTS_FIELD_NUMBER: _ClassVar[int]
+    CLIENT_FIELD_NUMBER: _ClassVar[int]
     kind: str
     id: int
     seen_at: str
@@ -358,10 +359,11 @@ class Slow(_message.Message):
     queue_seconds: float
     compute_seconds: float
     late_hosts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, kind: _Optional[str] = ..., id: _Optional[int] = ..., seen_at: _Optional[str] = ..., ended_at: _Optional[float] = ..., seconds: _Optional[float] = ..., layer: _Optional[int] = ..., tokens: _Optional[int] = ..., bucket: _Optional[int] = ..., bytes: _Optional[int] = ..., outcome: _Optional[str] = ..., unread_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., late_hosts: _Optional[_Iterable[str]] = ...) -> None: ...
+    client: str
+    def __init__(self, kind: _Optional[str] = ..., id: _Optional[int] = ..., seen_at: _Optional[str] = ..., ended_at: _Optional[float] = ..., seconds: _Optional[float] = ..., layer: _Optional[int] = ..., tokens: _Optional[int] = ..., bucket: _Optional[int] = ..., bytes: _Optional[int] = ..., outcome: _Optional[str] = ..., unread_seconds: _Optional[float] = ..., queue_seconds: _Optional[float] = ..., compute_seconds: _Optional[float] = ..., late_hosts: _Optional[_Iterable[str]] = ..., client: _Optional[str] = ...) -> None: ...
 
 class Replica(_message.Message):
-    __slots__ = ("state", "generation", "hosts", "last_error", "platform", "mesh", "kernel", "paths", "weight_bytes", "excluded", "name", "restarts", "steps")
+    __slots__ = ("state", "generation", "hosts", "last_error", "platform", "mesh", "kernel", "paths", "weight_bytes", "excluded", "name", "restarts", "steps", "last_error_at")
     STATE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_FIELD_NUMBER: _ClassVar[int]
     HOSTS_FIELD_NUMBER: _ClassVar[int]
@@ -375,6 +377,7 @@ class Replica(_message.Message):
     NAME_FIELD_NUMBER: _ClassVar[int]
     RESTARTS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    LAST_ERROR_AT_FIELD_NUMBER: _ClassVar[int]
     state: str
     generation: int
     hosts: _containers.RepeatedCompositeFieldContainer[Host]
@@ -388,7 +391,8 @@ class Replica(_message.Message):
     name: str
     restarts: int
     steps: int
-    def __init__(self, state: _Optional[str] = ..., generation: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[Host, _Mapping]]] = ..., last_error: _Optional[str] = ..., platform: _Optional[str] = ..., mesh: _Optional[str] = ..., kernel: _Optional[str] = ..., paths: _Optional[_Iterable[_Union[Path, _Mapping]]] = ..., weight_bytes: _Optional[int] = ..., excluded: _Optional[_Iterable[str]] = ..., name: _Optional[str] = ..., restarts: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+    last_error_at: float
+    def __init__(self, state: _Optional[str] = ..., generation: _Optional[int] = ..., hosts: _Optional[_Iterable[_Union[Host, _Mapping]]] = ..., last_error: _Optional[str] = ..., platform: _Optional[str] = ..., mesh: _Optional[str] = ..., kernel: _Optional[str] = ..., paths: _Optional[_Iterable[_Union[Path, _Mapping]]] = ..., weight_bytes: _Optional[int] = ..., excluded: _Optional[_Iterable[str]] = ..., name: _Optional[str] = ..., restarts: _Optional[int] = ..., steps: _Optional[int] = ..., last_error_at: _Optional[float] = ...) -> None: ...
 
 class Path(_message.Message):
     __slots__ = ("bucket", "backend", "exchange", "reason")

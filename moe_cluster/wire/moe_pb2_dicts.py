@@ -170,6 +170,7 @@ class SlowDict(TypedDict):
     queue_seconds: float
     compute_seconds: float
     late_hosts: list[str]
+    client: str
 
 class ReplicaDict(TypedDict):
     state: str
@@ -185,6 +186,7 @@ class ReplicaDict(TypedDict):
     name: str
     restarts: int
     steps: int
+    last_error_at: float
 
 class PathDict(TypedDict):
     bucket: int

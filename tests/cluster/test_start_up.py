@@ -1,6 +1,8 @@
 """Start-ups that do not go the usual way, on real hosts."""
 
+import re
 import signal
+import time
 from pathlib import Path
 
 import psutil
@@ -13,11 +15,12 @@ from tests.service import Service, free_ports, is_running, wait_until
 pytestmark = pytest.mark.slow
 
 HANGING = {"PYTHONPATH": str(Path(__file__).parent / "hanging")}
+FAILING = {"PYTHONPATH": str(Path(__file__).parent / "failing")}
 FLAGS = "--hosts", 2, "--layers", 1, "--step-timeout", 8
 
 
-def test_a_path_that_hangs_is_left_out_of_the_next_generation(tiny):
-    with Service(tiny.folder, *FLAGS, env=HANGING) as service:
+def test_a_path_that_hangs_is_left_out_of_the_next_generation(tiny, tmp_path):
+    with Service(tiny.folder, *FLAGS, "--cache-dir", tmp_path, env=HANGING) as service:
         replica = service.replica()
         assert replica["generation"] == 2
         assert replica["excluded"] == ["gmm_ep with all_to_all: failed: a step of the probe overran 8 s"]
@@ -26,10 +29,30 @@ def test_a_path_that_hangs_is_left_out_of_the_next_generation(tiny):
 
 
 @pytest.mark.exhaustive
-def test_a_path_that_hangs_and_was_asked_for_by_name_stops_start_up(tiny):
-    service = Service(tiny.folder, *FLAGS, "--exchange", "all_to_all", env=HANGING)
+def test_a_path_that_hangs_and_was_asked_for_by_name_stops_start_up(tiny, tmp_path):
+    service = Service(tiny.folder, *FLAGS, "--exchange", "all_to_all", "--cache-dir", tmp_path, env=HANGING)
     assert service.process.wait() == 1
     assert "no path passed the start-up check" in service.log.splitlines()[-1]
+
+
+def test_a_kernel_that_hangs_and_a_device_that_is_busy_end_in_a_service(tiny, tmp_path):
+    """The kernel hangs in the first generation, and the second finds the device still held."""
+    flags = "--layers", 1, "--step-timeout", 3, "--exchange", "gather", "--cache-dir", tmp_path
+    with Service(tiny.folder, *flags, env=FAILING | {"BUSY": "generation2-"}) as service:
+        tiny.check(service.client, 5)
+        replica = service.replica()
+        assert (replica["generation"], replica["kernel"]) == (3, "xla")
+        assert re.fullmatch(r"the cpu:\w+ kernel: gmm_ep with gather failed: .* overran 3 s", *replica["excluded"])
+        assert "resource busy" in replica["last_error"] and abs(replica["last_error_at"] - time.time()) < 120
+        assert re.search(r"\(moe-\w+-slice0-generation3-rank0 pid=\d+\) 1 CPU device, layer 1, kernel xla", service.log)
+
+
+@pytest.mark.exhaustive
+def test_a_device_that_stays_busy_is_an_error_only_after_the_start_timeout(tiny):
+    service = Service(tiny.folder, "--layers", 1, "--start-timeout", 15, env=FAILING | {"BUSY": "generation"})
+    assert service.process.wait() == 1
+    assert service.log.count("is waiting for its devices") > 1
+    assert "still busy after 15 s" in service.log.splitlines()[-1]
 
 
 def test_one_replica_opens_the_service_while_another_that_was_ready_first_is_restarting(tiny, tmp_path):

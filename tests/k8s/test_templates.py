@@ -185,7 +185,7 @@ def test_outsiders_reach_only_the_api_and_the_metrics(release):
 
     assert release.selected(policy["podSelector"]["matchLabels"]) == ROLES
     assert within == {"from": [{"podSelector": policy["podSelector"]}]}
-    api = [{"port": "grpc"}, {"port": "direct"}, {"port": 50054, "endPort": 50054 + PORTS - 1}]
+    api = [{"port": "grpc"}, {"port": "direct"}, *({"port": 50054 + n} for n in range(PORTS))]
     assert [rule["ports"] for rule in others] == [api, [{"port": "metrics"}]]
     assert "--ingress-port=50054" in release.container("front-end")["args"]
     for pod in release.pods.values():

@@ -4,6 +4,7 @@ import asyncio
 import json
 import threading
 import time
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import pytest
 from moe_cluster import ClusterError, ConfigError, InternalError
 from moe_cluster.checkpoint import ModelOptions, open_model
 from moe_cluster.kernels.tpu.grouped import PallasKernel
+from moe_cluster.kernels.xla import XlaKernel
 from moe_cluster.layer import Choices, forward, plan
 from moe_cluster.planning.cost import Path
 from moe_cluster.runtime.host import Runtime
@@ -20,7 +22,7 @@ from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.warmup import probe
 from moe_cluster.runtime.warmup.autotune import HostDied, PathChoices, PathFailed, warm_up
 from moe_cluster.runtime.warmup.host import Warmup
-from moe_cluster.runtime.warmup.tuning_cache import TuningCache
+from moe_cluster.runtime.warmup.tuning_cache import ExclusionCache, TuningCache
 from moe_cluster.spec import MeshShape
 from moe_cluster.wire.steps import Step
 from tests import census, reference
@@ -123,11 +125,13 @@ def test_a_wrong_path_is_kept_out_of_service_and_reported(folder, tmp_path, brok
     assert list(status.excluded) == [ALL_TO_ALL]
     assert status.excluded[ALL_TO_ALL].startswith("was wrong by")
     assert "time" not in host.calls
+    assert OneHost(folder).start(tmp_path).excluded[ALL_TO_ALL].startswith(f"{status.excluded[ALL_TO_ALL]}, at ")
 
 
 def test_a_wrong_path_that_was_asked_for_by_name_stops_start_up(folder, tmp_path, broken_all_to_all):
     with pytest.raises(ClusterError, match="no path passed the start-up check: gmm_ep with all_to_all was wrong"):
-        OneHost(folder, Choices(exchange="all_to_all")).start(tmp_path)
+        start_as_a_supervisor(folder, tmp_path, Choices(exchange="all_to_all"))
+    assert not list(tmp_path.glob("excluded/*")), "a failure with every kernel must not be held against any"
 
 
 def test_a_host_must_die_twice_on_a_path_before_the_path_is_blamed(folder, tmp_path):
@@ -171,22 +175,82 @@ def test_the_rarer_forms_pass_the_probe_on_a_mesh(model_type, choices, mesh, tmp
     assert not OneHost(tmp_path, choices, mesh, layer=last).start(tmp_path / "cache").excluded
 
 
-@pytest.mark.parametrize("kernel", ["auto", "pallas"])
-def test_only_auto_falls_back_when_pallas_does_not_compile(folder, tmp_path, monkeypatch, kernel):
-    def fail(*_):
-        raise NotImplementedError("Mosaic failed to compile TPU kernel")
+def fail(*_):
+    raise NotImplementedError("Mosaic failed to compile TPU kernel")
 
-    monkeypatch.setattr(plan, "select_kernel", lambda *_: PallasKernel(interpreted=True))
-    monkeypatch.setattr(PallasKernel, "experts", fail)
-    host = OneHost(folder, Choices(exchange="gather", kernel=kernel))
 
-    if kernel == "auto":
-        assert not host.start(tmp_path).excluded
-        assert host.runtime.sharding.plan.kernel.name.startswith("xla (because pallas did not compile for layer 0")
-    else:
-        with pytest.raises(ClusterError, match="did not compile: NotImplementedError: Mosaic"):
-            host.start(tmp_path)
-        assert "load" not in host.calls
+def forget_a_row(kernel, *arguments):
+    return XlaKernel().experts(*arguments).at[0].set(0)
+
+
+@pytest.fixture
+def with_pallas(monkeypatch):
+    """`auto` takes the TPU's kernel, whose work is done by the function that is given."""
+
+    def install(experts):
+        monkeypatch.setattr(
+            plan, "select_kernel", lambda name, *_: XlaKernel() if name == "xla" else PallasKernel(True)
+        )
+        monkeypatch.setattr(PallasKernel, "pack", XlaKernel.pack)
+        monkeypatch.setattr(PallasKernel, "experts", experts)
+
+    return install
+
+
+def start_as_a_supervisor(folder, cache, choices=Choices(exchange="gather")):
+    """Returns each generation's host, and what they have found out."""
+    hosts, found = [], PathChoices()
+    while len(hosts) < 5:
+        hosts.append(OneHost(folder, replace(choices, kernel="xla") if found.rejected_kernel else choices))
+        with suppress(PathFailed):
+            return hosts, hosts[-1].start(cache, found)
+    pytest.fail("it is in a loop")
+
+
+@pytest.mark.parametrize(("fault", "words"), [(fail, "did not compile"), (forget_a_row, "was wrong")])
+def test_a_kernel_that_fails_is_replaced_and_the_next_service_remembers(fault, words, folder, tmp_path, with_pallas):
+    with_pallas(fault)
+    hosts, found = start_as_a_supervisor(folder, tmp_path)
+    assert [host.runtime.sharding.plan.kernel.name for host in hosts] == ["pallas (interpreted)", "xla"]
+    (line,) = found.report()
+    assert line.startswith(f"the pallas (interpreted) kernel: gmm_ep with gather {words}")
+
+    hosts, found = start_as_a_supervisor(folder, tmp_path)
+    assert hosts[0].calls == ["candidates"] and words in found.rejected_kernel
+
+
+def test_an_exclusion_is_forgotten_after_a_week(tmp_path, monkeypatch):
+    (cache := ExclusionCache(str(tmp_path), "key")).add(GATHER, "hung")
+    cache.add(ALL_TO_ALL, "was wrong")
+    assert [why.split(", at ")[0] for why in cache.read().values()] == ["hung", "was wrong"]
+    monkeypatch.setattr(time, "time", lambda now=time.time(): now + 8 * 24 * 3600)
+    assert cache.read() == {}
+
+
+def test_a_kernel_that_was_asked_for_by_name_is_not_replaced_and_costs_no_load(folder, tmp_path, with_pallas):
+    with_pallas(fail)
+    host = OneHost(folder, Choices(exchange="gather", kernel="pallas"))
+    with pytest.raises(ClusterError, match=r"no path passed the start-up check: .*NotImplementedError: Mosaic"):
+        host.start(tmp_path)
+    assert "load" not in host.calls
+
+
+def test_a_failure_of_a_programs_first_empty_step_is_blamed_on_its_path(folder, tmp_path):
+    def hang(paths):
+        raise ClusterError("the hosts made no progress warming up")
+
+    host, found = OneHost(folder, seconds=[{GATHER: 2, ALL_TO_ALL: 1}]), PathChoices()
+    host.warmup.adopt = hang
+    with pytest.raises(PathFailed):
+        host.start(tmp_path, found)
+    assert (list(found.excluded), found.chosen) == ([ALL_TO_ALL], {})
+
+
+def test_in_the_callers_process_auto_falls_back_when_pallas_does_not_compile(folder, with_pallas):
+    with_pallas(fail)
+    runtime = OneHost(folder, Choices(exchange="gather")).runtime
+    runtime.settle_kernel()
+    assert runtime.sharding.plan.kernel.name.startswith("xla (because pallas did not compile for layer 0")
 
 
 def test_a_path_that_does_not_compile_costs_no_second_load(folder, tmp_path, monkeypatch):

@@ -131,7 +131,7 @@ class Adder:
         return [b"rank 0"]
 
     def status(self):
-        return pb.Replica(state="ready", generation=1)
+        return pb.Replica(state="ready" if self.ready else "restarting", generation=1)
 
     async def _serve(self, server, parent):
         try:

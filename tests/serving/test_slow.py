@@ -2,6 +2,7 @@
 
 import ctypes
 import logging
+import re
 import time
 
 import grpc
@@ -32,7 +33,7 @@ def test_quick_requests_are_not_slow_and_held_ones_make_one_line(front, caplog):
     assert (
         queued["id"]
         and queued["queue_seconds"] + queued["compute_seconds"] > 1
-        and "7 tokens of 448 bytes, OK" in describe(queued)
+        and re.search(r"7 tokens of 448 bytes from 127\.0\.0\.1:\d+, OK", describe(queued))
     )
     assert caplog.text.count(" slow ") == 1
 

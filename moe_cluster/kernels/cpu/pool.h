@@ -5,8 +5,10 @@
 #include <atomic>
 #include <chrono>
 #include <condition_variable>
+#include <cstdio>
 #include <functional>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <vector>
 #if defined(__x86_64__)
@@ -52,7 +54,7 @@ class Pool {
     if (wanted <= 0) return loop.run();
     {
       std::lock_guard<std::mutex> lock(mutex_);
-      for (wanted_ += wanted; workers_ < wanted_; ++workers_) std::thread([this] { work(); }).detach();
+      for (wanted_ += wanted; workers_ < wanted_; ++workers_) hire();
       open_.push_back(&loop);
       ++posted_;
     }
@@ -80,6 +82,15 @@ class Pool {
  private:
   // Long enough to bridge the gap between two stages, and too short to take a core from the caller's other work.
   static constexpr std::chrono::microseconds kLinger{60};
+
+  // A loop needs no helpers, so one that cannot be started is done without.
+  void hire() {
+    try {
+      std::thread([this] { work(); }).detach();
+    } catch (const std::system_error&) {
+      std::fputs("this process is out of threads, so the CPU kernel goes on with one fewer\n", stderr);
+    }
+  }
 
   void work() {
     std::unique_lock<std::mutex> lock(mutex_);

@@ -1,6 +1,9 @@
 """Decides, once for all hosts, which path serves each bucket. No path is trusted unmeasured.
 
 compile the plausible paths ▶ load ▶ check them ▶ time them ▶ check every program of the winners ▶ adopt
+
+A path that fails any of these is excluded. When none is left, the fault may be the kernel's, so the next hosts try
+them all again with the xla kernel.
 """
 
 import logging
@@ -13,7 +16,7 @@ from moe_cluster.errors import ClusterError, Error
 from moe_cluster.planning.cost import Path
 from moe_cluster.runtime.warmup.host import Candidates, Program, Warmup
 from moe_cluster.runtime.warmup.probe import Expected
-from moe_cluster.runtime.warmup.tuning_cache import TuningCache
+from moe_cluster.runtime.warmup.tuning_cache import ExclusionCache, TuningCache
 from moe_cluster.spec import SOURCES
 
 log = logging.getLogger(__name__)
@@ -34,7 +37,7 @@ class HostDied(ClusterError):
 
 
 class PathFailed(ClusterError):
-    """A path hung or crashed. A collective cannot be cancelled, so the hosts must be replaced before another try."""
+    """The hosts must be replaced before another try: a collective cannot be cancelled, nor their kernel changed."""
 
 
 @dataclass
@@ -44,6 +47,12 @@ class PathChoices:
     chosen: dict[int, tuple[Path, str]] = field(default_factory=dict)  # by bucket, with the reason
     excluded: dict[Path, str] = field(default_factory=dict)  # with the reason
     suspects: set[Path] = field(default_factory=set)  # A host has died once on each of these.
+    rejected_kernel: str = ""  # which one and why, once the xla kernel has taken its place
+    files: set[ExclusionCache] = field(default_factory=set)  # in which exclusions are kept for later services
+
+    def report(self) -> list[str]:
+        paths = [f"{path}: {why}" for path, why in self.excluded.items()]
+        return [self.rejected_kernel, *paths] if self.rejected_kernel else paths
 
 
 async def warm_up(hosts: Hosts, choices: PathChoices, cache_dir: str) -> None:
@@ -52,9 +61,10 @@ async def warm_up(hosts: Hosts, choices: PathChoices, cache_dir: str) -> None:
         if complaint := next(filter(None, await hosts.each(Warmup.compile, _programs(choices.chosen))), None):
             raise ClusterError(f"a program that has served before did not compile: {complaint}")
         await hosts.each(Warmup.load, False)
+        await hosts.each(Warmup.adopt, {bucket: path for bucket, (path, _) in choices.chosen.items()})
     else:
-        choices.chosen = await _Selection(hosts, choices, candidates).run(cache_dir)
-    await hosts.each(Warmup.adopt, {bucket: path for bucket, (path, _) in choices.chosen.items()})
+        exclusions = ExclusionCache(cache_dir, candidates.key)
+        choices.chosen = await _Selection(hosts, choices, candidates, exclusions).run(cache_dir)
 
 
 def _programs(chosen: Mapping[int, tuple[Path, str]]) -> list[Program]:
@@ -66,6 +76,7 @@ class _Selection:
     hosts: Hosts
     choices: PathChoices
     candidates: Candidates
+    exclusions: ExclusionCache
     expected: dict[int, Expected] = field(default_factory=dict)
     compiled: set[Program] = field(default_factory=set)
     passed: set[Program] = field(default_factory=set)
@@ -73,6 +84,7 @@ class _Selection:
     async def run(self, cache_dir: str) -> dict[int, tuple[Path, str]]:
         cache = TuningCache(cache_dir, self.candidates.key)
         timings = cache.read()
+        self._recall_exclusions()
         while not await self._compile(self._certain_programs(timings)):
             pass
         parts = await self.hosts.each(Warmup.load, True)
@@ -92,7 +104,23 @@ class _Selection:
                 cache.write(timings)
             chosen = {bucket: self._choose(bucket, paths, timings.get(bucket, {})) for bucket, paths in rivals.items()}
             if await self._check(_programs(chosen)):
+                await self._adopt(chosen)
                 return chosen
+
+    def _recall_exclusions(self) -> None:
+        """Those of earlier services, unless they would leave nothing to serve with."""
+        self.choices.files.add(self.exclusions)
+        earlier = {path: why for path, why in self.exclusions.read().items() if path not in self.choices.excluded}
+        left = (set(paths) - set(earlier) for paths in self.candidates.paths.values())
+        if earlier and (self.candidates.replaceable_kernel or all(left)):
+            paths = " and ".join(map(str, earlier))
+            log.warning("%s failed at an earlier start; to try again, remove %s", paths, self.exclusions.url)
+            self.choices.excluded |= earlier
+
+    async def _adopt(self, chosen: Mapping[int, tuple[Path, str]]) -> None:
+        for path in dict.fromkeys(path for path, _ in chosen.values()):
+            own = {bucket: path for bucket, (best, _) in chosen.items() if best == path}
+            await self._on_path(path, self.hosts.each(Warmup.adopt, own))
 
     def _certain_programs(self, timings: Mapping[int, Mapping[Path, float]]) -> list[Program]:
         """Those that are needed whatever the timings will be. They come first, so that a failure costs no load."""
@@ -119,11 +147,21 @@ class _Selection:
     def _rivals(self, bucket: int) -> list[Path]:
         left = {path: cost for path, cost in self.candidates.paths[bucket].items() if path not in self.choices.excluded}
         if not left:
-            reasons = "; ".join(f"{path} {why}" for path, why in self.choices.excluded.items())
-            raise ClusterError(
-                f"no path passed the start-up check: {reasons}. Try another --backend, --exchange or --kernel"
-            )
+            raise self._give_up_kernel()
         return [path for path, cost in left.items() if cost <= _PLAUSIBLE * min(left.values())]
+
+    def _give_up_kernel(self) -> ClusterError:
+        choices, kernel = self.choices, self.candidates.replaceable_kernel
+        reasons = "; ".join(f"{path} {why}" for path, why in choices.excluded.items())
+        if kernel:
+            choices.rejected_kernel = f"the {kernel} kernel: {reasons}"
+            choices.excluded.clear()
+            choices.suspects.clear()
+            return PathFailed(f"no path passed with the {kernel} kernel, so the slower xla kernel serves: {reasons}")
+        for file in choices.files:  # What fails with every kernel tells nothing of any.
+            file.remove()
+        remedy = "Try another --backend, --exchange or --kernel"
+        return ClusterError(f"no path passed the start-up check: {reasons}. {remedy}")
 
     def _choose(self, bucket: int, paths: list[Path], seconds: Mapping[Path, float]) -> tuple[Path, str]:
         if len(paths) > 1:
@@ -173,3 +211,4 @@ class _Selection:
     def _exclude(self, path: Path, why: str) -> None:
         log.error("%s is out of service: it %s", path, why)
         self.choices.excluded[path] = why
+        self.exclusions.add(path, why)

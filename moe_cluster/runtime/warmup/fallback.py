@@ -1,4 +1,4 @@
-"""Lets `--kernel auto` serve with the xla kernel when the TPU's compiler rejects the Pallas one."""
+"""Lets `load` use the xla kernel when the TPU's compiler rejects the Pallas one. A service checks far more."""
 
 import logging
 from collections.abc import Mapping
@@ -17,11 +17,10 @@ log = logging.getLogger(__name__)
 def settle_kernel(sharding: Sharding, programs: Programs, paths: Mapping[int, Path]) -> None:
     """Gives every layer the xla kernel, unless Pallas can serve them all on these paths, by bucket.
 
-    Each kernel packs weights its own way, so this comes before any are loaded. Compiling needs no other host, and all
-    hosts reach the same result.
+    Each kernel packs weights its own way, so this comes before any are loaded.
     """
     plans = [sharding.plans[layer] for layer in sharding.distinct_layers]
-    if not any(is_pallas(plan.kernel) for plan in plans) or plans[0].backend == "fused_ep":
+    if not any(is_pallas(plan.kernel) for plan in plans):
         return
     if why := _why_not_pallas(sharding, programs, paths):
         log.warning("the slower xla kernel serves, because %s", why)

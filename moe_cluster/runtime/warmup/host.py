@@ -43,6 +43,7 @@ class Candidates:
     paths: dict[int, dict[Path, float]]  # by bucket: each path's estimated time over the best one's, best first
     tolerances: dict[int, float]  # of a row's error, for each layer that is probed
     key: str  # It names everything that a timing depends on, and so the file that keeps the timings.
+    replaceable_kernel: str  # one for which the xla kernel may stand in, or ""
 
 
 class Warmup:
@@ -57,8 +58,6 @@ class Warmup:
         self._timed_layers = itertools.cycle([layer for layer in plans if plans[layer] is self._sharding.plan])
 
     def candidates(self) -> Candidates:
-        """It comes first, since it settles the kernel."""
-        self._runtime.settle_kernel()
         sharding, plan = self._sharding, self._sharding.plan
         devices = [(d.device_kind, d.process_index, getattr(d, "coords", None)) for d in plan.mesh.devices.flat]
         versions = version("moe-cluster"), version("jax"), plan.mesh.devices.flat[0].client.platform_version
@@ -67,7 +66,9 @@ class Warmup:
         key += f" with {plan.num_slots} slots" if plan.has_copies else ""
         key += " in FP8" if plan.fp8_dispatch else ""
         tolerances = {layer: _tolerance(sharding.plans[layer]) for layer in sharding.distinct_layers}
-        return Candidates(paths, tolerances, key)
+        kernels = [one.kernel.name for one in sharding.plans.values() if one.kernel.name != "xla"]
+        is_replaceable = kernels and self._runtime.options.choices.allows_xla_kernel
+        return Candidates(paths, tolerances, key, kernels[0] if is_replaceable else "")
 
     def load(self, with_probe: bool) -> dict[int, probe.Contributions]:
         """Returns this host's parts of the probe's answer, for one layer of each kind."""

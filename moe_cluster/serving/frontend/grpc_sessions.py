@@ -7,6 +7,7 @@ import time
 from collections import deque
 from functools import partial
 from typing import Any
+from urllib.parse import unquote
 
 import grpc
 
@@ -28,17 +29,27 @@ _DROPPED = "the reply was dropped, since the client did not read those before it
 _SLOWEST = 50e6  # bytes a second. gRPC does not show a reply's progress, so one that takes longer counts as stalled.
 
 
-def client_of(context: Any) -> int:
+def client_of(peer: str) -> int:
     """A number for the caller's connection, which its direct connections share."""
-    return int.from_bytes(hashlib.blake2b(context.peer().encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(peer.encode(), digest_size=8).digest())
+
+
+def address_of(peer: str) -> str:
+    """gRPC names a peer as `ipv6:%5B::1%5D:4000`."""
+    return unquote(peer).partition(":")[2]
 
 
 class _RpcSession(Session):
     def __init__(self, ingress: Ingress, context: Any) -> None:
-        super().__init__(ingress, client_of(context))
+        self._peer = context.peer()
+        super().__init__(ingress, client_of(self._peer))
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._sent_by = math.inf  # when the reply that gRPC is sending should have left
+
+    @property
+    def address(self) -> str:
+        return address_of(self._peer)
 
     def stalled_seconds(self, now: float) -> float:
         return now - self._sent_by
@@ -74,7 +85,7 @@ class UnarySession(_RpcSession):
                 parsed = read_message(pb.ForwardRequest, await context.read())
             self._admission.charge(lease, parsed.size)
         except Error as error:
-            self._ingress.refused(error)
+            self._ingress.refused(error, self.address)
             raise
         timeout = parsed.message.timeout_seconds or context.time_remaining()
         self._accept(parsed.message.id, lease, partial(self._request, parsed, timeout))

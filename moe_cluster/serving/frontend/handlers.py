@@ -13,7 +13,7 @@ from moe_cluster.errors import ConfigError, Error, UnavailableError
 from moe_cluster.monitoring.profiling import Profiler
 from moe_cluster.serving.frontend.access import Access
 from moe_cluster.serving.frontend.fleet import Fleet
-from moe_cluster.serving.frontend.grpc_sessions import StreamSession, UnarySession, client_of
+from moe_cluster.serving.frontend.grpc_sessions import StreamSession, UnarySession, address_of, client_of
 from moe_cluster.serving.frontend.strangers import Strangers
 from moe_cluster.serving.frontend.updating import Updater
 from moe_cluster.serving.ingress import STARTING, Ingress
@@ -40,13 +40,17 @@ class Handlers:
     def handlers(self, access: Access, strangers: Strangers) -> grpc.GenericRpcHandler:
         """All are declared as taking streams, which looks the same on the wire: so none is read before it is let in."""
 
-        def guarded(handle: Callable[[Any], Awaitable[Any]], admin: bool = False) -> Any:
+        def guarded(handle: Callable[[Any], Awaitable[Any]], admin: bool = False, logs_itself: bool = False) -> Any:
             async def call(_: object, context: Any) -> Any:
+                is_let_in = False
                 try:
                     access.check(context, admin)
+                    is_let_in = True
                     strangers.recognise(context.peer())
                     return await handle(context)
                 except Error as error:
+                    if not (is_let_in and logs_itself):
+                        self.ingress.refusals.add(error, address_of(context.peer()))
                     code, message = grpc.StatusCode[error.code], str(error)
                     error.__traceback__ = None  # It would keep a request's rows in a cycle.
                 context.set_code(code)
@@ -63,7 +67,7 @@ class Handlers:
 
         one_reply, replies = grpc.stream_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
         methods = {
-            "Forward": one_reply(guarded(lambda context: UnarySession(self.ingress, context).run())),
+            "Forward": one_reply(guarded(lambda context: UnarySession(self.ingress, context).run(), logs_itself=True)),
             "ForwardStream": replies(guarded(lambda context: StreamSession(self.ingress, context).run())),
             "Describe": one_reply(guarded(self._describe)),
             "Status": unary(pb.StatusRequest, lambda _: self.status()),
@@ -108,7 +112,7 @@ class Handlers:
             self._described = served, pb.DescribeReply(**asdict(served)).SerializeToString()
         reply = pb.DescribeReply.FromString(self._described[1])
         if request.direct:
-            reply.offer.CopyFrom(self._offer(client_of(context)))
+            reply.offer.CopyFrom(self._offer(client_of(context.peer())))
         return reply.SerializeToString()
 
     async def _rebalance(self, request: pb.RebalanceRequest) -> pb.RebalanceReply:

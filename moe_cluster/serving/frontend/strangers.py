@@ -12,9 +12,11 @@ import socket
 import time
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import urlsplit
 
 import psutil
+
+from moe_cluster.serving.frontend.grpc_sessions import address_of
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +60,7 @@ class Strangers:
         peers = {_address(*one.raddr) for one in present}
         known = set()
         for name, called_at in self._known.copy().items():
-            parts = urlsplit(f"//{unquote(name).partition(':')[2]}")
+            parts = urlsplit(f"//{address_of(name)}")
             peer = _address(parts.hostname or "::", parts.port or 0)
             if peer in peers or called_at >= began:
                 known.add(peer)
