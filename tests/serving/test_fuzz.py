@@ -1,5 +1,6 @@
 """Any bytes are either a clean call or a named refusal. Each test has a short form, and an exhaustive one."""
 
+import math
 import random
 import tracemalloc
 
@@ -27,6 +28,45 @@ def tensors(draw):
     shape = draw(st.lists(st.sampled_from([0, 1, 2, 3, 8, 16, -1, 2**31, 2**62]), max_size=4))
     size = abs(int(np.prod(shape, dtype=object))) * draw(st.sampled_from([2, 4, 8])) % 2000
     return pb.Tensor(dtype=draw(st.integers(0, 7)), shape=shape, data=draw(st.binary(min_size=size, max_size=size)))
+
+
+@st.composite
+def valid_inputs(draw):
+    leading = draw(st.lists(st.integers(0, 3), max_size=2))
+    floats = st.sampled_from([np.float32, np.float16, ml_dtypes.bfloat16])
+    rng = np.random.default_rng(draw(st.integers(0, 99)))
+
+    def normal(width):
+        return rng.normal(size=(*leading, width)).astype(draw(floats))
+
+    ids = rng.integers(-1, SPEC.num_experts, (*leading, SPEC.routing.top_k)).astype(draw(st.sampled_from("iq")))
+    routings = [
+        {},
+        {"router_logits": normal(SPEC.num_experts)},
+        {"topk_ids": ids, "topk_weights": normal(ids.shape[-1])},
+    ]
+    return {"x": normal(SPEC.hidden), **draw(st.sampled_from(routings))}
+
+
+@st.composite
+def near_misses(draw):
+    """A valid request with one thing changed. Tensors that are drawn freely hardly ever pass the first check."""
+    request = pb.ForwardRequest.FromString(write_message(pb.ForwardRequest(), draw(valid_inputs())))
+    name, other = draw(st.sampled_from(Inputs._fields)), draw(tensors())
+    tensor, change = getattr(request, name), draw(st.sampled_from(["all", "dtype", "shape", "data", "drop", "flatten"]))
+    if change == "all":
+        tensor.CopyFrom(other)
+    elif change == "dtype":
+        tensor.dtype = other.dtype
+    elif change == "shape":
+        tensor.shape[:] = other.shape
+    elif change == "data":
+        tensor.data = draw(st.binary(min_size=len(tensor.data), max_size=len(tensor.data)))
+    elif change == "drop":
+        request.ClearField(name)
+    else:
+        tensor.shape[:] = [math.prod(tensor.shape[:-1]), *tensor.shape[-1:]]
+    return request
 
 
 def is_clean(data):
@@ -57,13 +97,31 @@ def damaged(count, seed, most_tokens):
 
 
 @lengths
+def test_a_valid_request_becomes_a_call_with_its_values(scale):
+    @settings(max_examples=150 * scale)
+    @given(valid_inputs())
+    def check(inputs):
+        call = check_call(INFO, read_message(pb.ForwardRequest, write_message(pb.ForwardRequest(), inputs)).inputs())
+        assert call.tokens == math.prod(inputs["x"].shape[:-1])
+        for got, sent in zip(call.arrays, inputs.values(), strict=True):
+            np.testing.assert_array_equal(got.astype(np.float64), sent.astype(np.float64).reshape(got.shape))
+
+    check()
+
+
+@lengths
 def test_any_tensors_are_either_a_clean_call_or_invalid(scale):
+    outcomes = []
+    free = st.fixed_dictionaries({"x": tensors()}, optional=dict.fromkeys(Inputs._fields[1:], tensors()))
+
     @settings(max_examples=300 * scale)
-    @given(st.fixed_dictionaries({"x": tensors()}, optional=dict.fromkeys(Inputs._fields[1:], tensors())))
-    def check(fields):
+    @given(near_misses(), free)
+    def check(near_miss, fields):
+        outcomes.append(is_clean(near_miss.SerializeToString()))
         is_clean(pb.ForwardRequest(**fields).SerializeToString())
 
     check()
+    assert 0.1 < np.mean(outcomes) < 0.9
 
 
 @lengths

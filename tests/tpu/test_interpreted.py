@@ -174,9 +174,15 @@ def test_the_checks_see_a_missing_wait():
 import tests.conftest
 from moe_cluster.kernels.tpu import pipeline
 from tests.tpu.test_interpreted import *
-pipeline._Pipeline.await_stores = lambda *_: None
-run_routes(plan_on("attn_dp=1", layer_spec(), FUSED), np.array([[0, 1]]))
+plan, routes = plan_on("attn_dp=1", layer_spec(), FUSED), TopK(np.int32([[0, 1]]), np.ones((1, 2), np.float32))
+host, x = random_layer(plan.spec), random_tokens(1, plan.spec)
+right = reference.routed(x, host.experts, plan.spec.experts, *routes)
+for wait in (pipeline._Pipeline.await_stores, lambda *_: None):
+    pipeline._Pipeline.await_stores = wait
+    jax.clear_caches()
+    print(reference.row_error(np.asarray(moe(x, shard_weights(host, plan), plan, routes)), right))
 """
-    ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, cwd=Path(__file__).parents[2])
-    assert ran.returncode != 0
-    assert "AssertionError" in ran.stderr or "RACE DETECTED" in ran.stdout + ran.stderr, ran.stderr
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True, cwd=Path(__file__).parents[2])
+    with_the_wait, without_it = map(float, printed.split())
+    assert with_the_wait < 1e-4
+    assert not without_it < 0.5  # The row is lost, or is NaN.
