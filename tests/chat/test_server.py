@@ -130,6 +130,12 @@ def test_a_field_that_cannot_be_honoured_is_refused(chats, field, value):
     assert (caught.value.param, caught.value.type) == (field, "invalid_request_error")
 
 
+def test_what_clients_say_of_tools_changes_nothing_where_there_are_none(chats):
+    assert chats.text("w5", tool_choice="none", parallel_tool_calls=False) == chats.text("w5")
+    with pytest.raises(openai.BadRequestError, match="tool_choice"):
+        chats.chat("w5", tool_choice="none", tools=[{"type": "function", "function": {"name": "f"}}])
+
+
 def test_errors_have_openais_shape_and_spoil_no_later_chat(chats):
     before, url = chats.text("w5"), f"{chats.url}/v1/chat/completions"
     hello = {"messages": [{"role": "user", "content": "w5"}]}

@@ -44,6 +44,7 @@ _USUAL: dict[str, list[Any]] = {
     "truncation": ["disabled"],
     "background": [False],
 }
+_USUAL_WITHOUT_TOOLS: dict[str, list[Any]] = {"tool_choice": ["auto", "none"], "parallel_tool_calls": [True, False]}
 _COMPLETED = '"type":"response.completed"'
 _CUT_SHORT = {"status": "incomplete", "incomplete_details": {"reason": "max_output_tokens"}}
 _TEXT = {"text", "input_text", "output_text"}
@@ -73,12 +74,13 @@ class _Strict(BaseHandler):
     def _validate_request(self, body: dict[str, Any]) -> None:
         if not body.get(self.needed):
             raise RefusedField(self.needed, "it is required")
+        allowed = _USUAL if body.get("tools") else _USUAL | _USUAL_WITHOUT_TOOLS
         for field, value in body.items():
             if value is None or field in {self.needed, *self.honoured, *_HARMLESS}:
                 continue
             # Python takes 0 for False, and `logprobs: 0` does ask for something.
             if not any(
-                value == one and isinstance(value, bool) == isinstance(one, bool) for one in _USUAL.get(field, ())
+                value == one and isinstance(value, bool) == isinstance(one, bool) for one in allowed.get(field, ())
             ):
                 usual = f"only {json.dumps(_USUAL[field][0])} is" if field in _USUAL else "it is not"
                 raise RefusedField(field, f"{usual} supported")
