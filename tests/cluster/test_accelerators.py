@@ -105,3 +105,18 @@ def test_gpu_hosts_reserve_their_nodes_gpus():
     assert "has 1 nodes with GPUs, and 2 hosts need one each" in too_many
     assert first == [{"CPU": 1, "GPU": 4}]
     assert "the 4 GPUs of a node" in second
+
+
+DESCRIBE = """
+from jax._src import xla_bridge
+from moe_cluster.actors.duties import Duties
+from moe_cluster.spec import Choices, ExpertSpec, LayerSpec, Routing
+
+specs = frozenset([LayerSpec(128, 4, Routing(2), ExpertSpec(128))])
+print(Duties("4 v6e chips", "layers 3-60", "tpu", Choices(), specs).describe(), xla_bridge.backends_are_initialized())
+"""
+
+
+def test_a_hosts_line_names_its_kernel_without_opening_a_chip():
+    printed = subprocess.check_output([sys.executable, "-c", DESCRIBE], text=True)
+    assert printed == "4 v6e chips, layers 3-60, kernel pallas False\n"
