@@ -14,6 +14,7 @@ from moe_cluster.formats import MXFP4, WeightFormat, unpack_nibbles
 from moe_cluster.layer import Choices, StackedExperts, fused_moe, make_mesh, shard_weights
 from moe_cluster.spec import Activation, ExpertSpec, Formats, MeshShape, Routing
 from tests import reference
+from tests.kernels.test_contract import needs_triton
 from tests.layers import layer_spec, random_layer, random_tokens, stacked_experts
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs 4 devices")
@@ -61,11 +62,9 @@ def call(stacked, spec, x, logits, mesh, use_ep):
     )
 
 
-@pytest.mark.parametrize("kernel", ["cpu", "xla", "pallas", "triton"])
+@pytest.mark.parametrize("kernel", ["cpu", "xla", "pallas", pytest.param("triton", marks=needs_triton)])
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_devices_pack_what_the_host_packs(format, kernel):
-    if kernel == "triton":
-        pytest.importorskip("jax.experimental.pallas.triton", reason="this JAX has no Triton backend")
     spec, host, stacked = layer_in(format, experts=3)
     mesh = make_mesh(MeshShape(model=2), jax.devices()[:2])
     on_devices = jax.tree.map(jnp.asarray, stacked)
