@@ -18,6 +18,10 @@ from moe_cluster.service.config import ServiceConfig
 from moe_cluster.spec import MeshShape
 
 
+class _DefaultStep(int):
+    """A `--max-batch-tokens` that the user did not give, and that a search may therefore go past."""
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add, positive = parser.add_argument, parsed_by(values.number_above(0, "a number"))
     add("model", metavar="MODEL", help="a Hugging Face name, a folder, a config.json or an fsspec URL")
@@ -34,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="for programs")
     add_settings(parser, ("revision", "ignore_setting", "layers", "dtype", "quantize", "activations"))
     add_settings(parser, ("mesh", "backend", "exchange", "max_batch_tokens", "spare_slots", "plaintext_rows"))
-    parser.set_defaults(max_batch_tokens=None)  # A search tries larger steps too, unless it is told not to.
+    parser.set_defaults(max_batch_tokens=_DefaultStep(ServiceConfig.max_batch_tokens))
 
 
 def _amount(text: str) -> float:
@@ -64,10 +68,10 @@ def run(options: argparse.Namespace) -> None:
 
     how = ModelOptions(options.layers, options.dtype, options.quantize, "dummy", options.revision)
     model = open_model(options.model, replace(how, ignored_settings=tuple(options.ignore_setting or ())))
-    usual_step = ServiceConfig.max_batch_tokens
+    is_step_free = is_choosing and isinstance(options.max_batch_tokens, _DefaultStep)
     question = capacity.Question(
         list(model.specs.values()),
-        options.tokens or options.max_batch_tokens or (choosing.LARGEST_STEP if is_choosing else usual_step),
+        options.tokens or (choosing.LARGEST_STEP if is_step_free else int(options.max_batch_tokens)),
         options.backend,
         options.exchange,
         options.network_gbps,

@@ -282,7 +282,7 @@ def renaming(old, new):
         (dict, {"peft_type": "IA3"}, 'peft_type is "IA3"'),
         (dict, {"use_dora": True}, "use_dora is true"),
         (dict, {"init_lora_weights": "pissa"}, 'init_lora_weights is "pissa"'),
-        (dict, {"a_later_variant": {"on": 1}}, "a_later_variant is"),
+        (dict, {"a_later_variant": {"on": 1}}, "--ignore-setting a_later_variant"),
         (dict, {"lora_alpha": "high"}, "lora_alpha is .*; set it to a finite number"),
         (dict, {"rank_pattern": {"(": 2}}, "rank_pattern must map regular expressions"),
         (dict, {"r": 4}, r"has shape \[16, \d+\], but the model and adapter_config.json imply \[32, "),

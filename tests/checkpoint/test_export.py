@@ -195,7 +195,7 @@ with new_folder(pathlib.Path(sys.argv[1])) as draft:
 """
 
 
-@pytest.mark.parametrize("exists", [False, True])
+@pytest.mark.parametrize("exists", [False, pytest.param(True, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
 def test_a_killed_export_leaves_nothing(exists, single, tmp_path):
     (out := tmp_path / "parent" / "out [1]").parent.mkdir()
     if exists:

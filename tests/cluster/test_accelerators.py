@@ -97,6 +97,7 @@ cluster.shutdown()
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_gpu_hosts_reserve_their_nodes_gpus():
     with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
         environment = os.environ | ray_environment(Path(home))

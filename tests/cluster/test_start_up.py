@@ -19,6 +19,7 @@ FAILING = {"PYTHONPATH": str(Path(__file__).parent / "failing")}
 FLAGS = "--hosts", 2, "--layers", 1, "--step-timeout", 8
 
 
+@pytest.mark.exhaustive
 def test_a_path_that_hangs_is_left_out_of_the_next_generation(tiny, tmp_path):
     with Service(tiny.folder, *FLAGS, "--cache-dir", tmp_path, env=HANGING) as service:
         replica = service.replica()
@@ -44,7 +45,8 @@ def test_a_kernel_that_hangs_and_a_device_that_is_busy_end_in_a_service(tiny, tm
         assert (replica["generation"], replica["kernel"]) == (3, "xla")
         assert re.fullmatch(r"the cpu:\w+ kernel: gmm_ep with gather failed: .* overran 3 s", *replica["excluded"])
         assert "resource busy" in replica["last_error"] and abs(replica["last_error_at"] - time.time()) < 120
-        assert re.search(r"\(moe-\w+-slice0-generation3-rank0 pid=\d+\) 1 CPU device, layer 1, kernel xla", service.log)
+        line = r"\(moe-\w+-slice0-generation3-rank0 pid=\d+\) 1 CPU device, layer 1, kernel xla"
+        wait_until(lambda: re.search(line, service.log), 30)  # Ray relays a host's log in its own time.
 
 
 @pytest.mark.exhaustive
