@@ -38,17 +38,17 @@ class HostCosts(NamedTuple):
 # As `python -m benchmarks.feeding --record` prints it.
 MEASURED = HostCosts(
     plain=RowCosts(
-        serial=Cost(step=0.000355, request=0.000136, gigabyte=0.0643),
-        total=Cost(step=0.000413, request=0.00019, gigabyte=0.507),
+        serial=Cost(step=0.000393, request=0.000111, gigabyte=0.103),
+        total=Cost(step=0.000399, request=0.000186, gigabyte=0.527),
     ),
     fp8=RowCosts(
-        serial=Cost(step=0.00043, request=0.000121, gigabyte=0.131),
-        total=Cost(step=0.000509, request=0.000176, gigabyte=0.587),
+        serial=Cost(step=0.00044, request=0.000133, gigabyte=0.0841),
+        total=Cost(step=0.000526, request=0.000181, gigabyte=0.569),
     ),
     tls=RowCosts(
-        serial=Cost(step=0.000348, request=0.000175, gigabyte=0.175),
-        total=Cost(step=0.000328, request=0.00036, gigabyte=1.87),
+        serial=Cost(step=0.000396, request=0.000194, gigabyte=0.163),
+        total=Cost(step=0.000351, request=0.000443, gigabyte=1.77),
     ),
-    front_end=Cost(step=0, request=0.000338, gigabyte=1.11),
-    sequencer={1: 0.0, 2: 8.46e-05, 4: 0.000219, 8: 0.000372, 16: 0.000527, 32: 0.00101, 64: 0.00162},
+    front_end=Cost(step=0, request=0.000387, gigabyte=1.15),
+    sequencer={1: 0.0, 2: 6.89e-05, 4: 0.000205, 8: 0.000343, 16: 0.000595, 32: 0.000899, 64: 0.00174},
 )
