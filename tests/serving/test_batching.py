@@ -98,4 +98,4 @@ def test_without_batching_no_step_is_shared(make_front):
     front = make_front(hosts=2, batching=False)
     futures = [front.client.submit(3, rows(tokens)) for tokens in range(1, 9)]
     assert [len(future.result()) for future in futures] == list(range(1, 9))
-    assert front.traffic()["steps"] == 8
+    wait_until(lambda: front.traffic()["steps"] == 8)  # Rank 0 counts a step, which rank 1 may answer first.
