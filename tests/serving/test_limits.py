@@ -121,18 +121,23 @@ def test_a_client_that_stops_reading_is_not_read_and_holds_no_more_than_its_shar
     wait_until(lambda: front.traffic()["queued_bytes"] == 0)
 
 
-def test_once_a_clients_requests_expire_in_the_queue_its_newest_go_first(front):
+@pytest.mark.parametrize(("expires", "order"), [(False, [10, 20]), (True, [20, 10])])
+def test_once_a_clients_request_expires_in_the_queue_its_latest_deadlines_go_first(front, expires, order):
+    """The deadlines are far apart, since a host dates them from each arrival. Replies may overtake each other."""
     hold(front)
-    futures = [front.client.submit(3, rows(tokens)) for tokens in (10, 20)]
-    order = []
-    for future in futures:
-        future.add_done_callback(lambda done: order.append(len(done.result())))
-    with pytest.raises(moe_cluster.DeadlineExceededError):
-        front.client.submit(3, rows(1), timeout=0.3).result()
-    wait_until(lambda: front.traffic()["queued_tokens"] == 30)
+    futures = []
+    for tokens in (10, 20):
+        futures.append(front.client.submit(3, np.full_like(rows(tokens), tokens), timeout=3 * tokens))
+        wait_until(lambda: front.traffic()["queued_tokens"] == 20 * len(futures) - 10)
+    if expires:
+        with pytest.raises(moe_cluster.DeadlineExceededError):
+            front.client.submit(3, rows(1), timeout=2).result()
+        wait_until(lambda: front.traffic()["queued_tokens"] == 30)
+    stepped = []
+    front.replica.failure = lambda step, x: stepped.extend(x[:, 0] if step.layer == 3 else ())
     front.replica.open.set()
-    wait_until(lambda: len(order) == 2)
-    assert order == [20, 10]
+    assert [len(future.result()) for future in futures] == [10, 20]
+    assert list(dict.fromkeys(stepped)) == order
 
 
 @pytest.mark.parametrize("tokens", [128, 3000], ids=["on the host", "in the client"])
