@@ -112,13 +112,15 @@ MOE_INLINE void decode_scales(Scale kind, const uint8_t* from, float unit, float
 template <class Format>
 struct Pairs;
 
+#if defined(MOE_PAIRS)
 template <>
 struct Pairs<Fp8> : Fp8 {
   static constexpr bool kPairs = true;
   static MOE_INLINE Words pair(const uint8_t* vector, int) {
-    typedef int16_t Signed __attribute__((vector_size(2 * kLanes)));
-    const auto value = [](Halves on_top) { return (Words)from_float16((Halves)((Signed)on_top >> 1) & 0xbf80); };
-    return value(load<Halves>(vector) << 8) >> 16 | value(load<Halves>(vector));
+    // A normal number needs only its exponent raised. What makes a subnormal one normal depends on its three bits.
+    constexpr UnsignedShorts kForSubnormal = {0, 0x36f0, 0x3760, 0x3790, 0x37c0, 0x37d0, 0x37e0, 0x37f0};
+    const UnsignedShorts codes = load_int8_as_shorts(vector), for_normal = UnsignedShorts{} + (112 << 7);
+    return (Words)((codes << 4 & 0x87f0) + look_up_unless(codes, 0x78, kForSubnormal, for_normal));
   }
 };
 
@@ -127,6 +129,7 @@ struct Pairs<Bfloat16> : Bfloat16 {
   static constexpr bool kPairs = true;
   static MOE_INLINE Words pair(const uint8_t* vector, int) { return load<Words>(vector); }
 };
+#endif
 
 }  // namespace
 }  // namespace moe

@@ -8,6 +8,7 @@
 // an outlier, which the weights may ignore. It keeps its bfloat16 bits, and is multiplied as floats.
 #pragma once
 
+#include <cstddef>
 #include <type_traits>
 
 #include "formats.h"
@@ -197,7 +198,10 @@ void round_block(const float* from, uint8_t* to, int tolerance) {
     const uint32_t low = factor * sums[0], high = factor * sums[2];
     return kWideDot || Kind::kValueBytes == 2 ? low + high : (low & 0xffff) | high << 16;
   };
-  store(to, BlockHead{scale, times(-Format::kOffset), times(1)});
+  // Field by field: read back whole from the stack, the head would wait for its parts to reach the cache.
+  store(to + offsetof(BlockHead, scale), scale);
+  store(to + offsetof(BlockHead, start), times(-Format::kOffset));
+  store(to + offsetof(BlockHead, sum), times(1));
 }
 
 // Rounds one panel's width of a row for this projection. A rounded row takes less room than its floats would.

@@ -12,7 +12,7 @@ namespace moe {
 namespace {
 
 constexpr int kChunk = 128;  // inputs: a chunk of weights stays in L1 while all rows pass it
-constexpr int kPairsChunk = 512;  // L2 keeps up with these, and a longer run spreads the cost of a tile's ends
+constexpr int kPairsChunk = 2 * kChunk;  // as many bytes as a chunk of floats
 constexpr int kTileRows = 6;
 constexpr int kAccumulators = kLanes == 16 ? 24 : 12;
 constexpr int kLine = 64;
@@ -133,10 +133,10 @@ void add_chunk(const Chunk& chunk, const float* const* rows, int count, float* o
 
 template <class Format>
 void add_decoded_chunk(Chunk chunk, const float* const* rows, int count, float* out) {
-  alignas(kLine) uint32_t decoded[Format::kPairs ? kPairsChunk / 2 : kChunk][kPanel];
+  alignas(kLine) uint32_t decoded[kChunk][kPanel];
   for (int input = 0; input < chunk.inputs; input += Format::kInputs) {
     const int offset = input / Format::kInputs * Format::kStepBytes;
-    MOE_UNROLL for (int line = 0; line < Format::kStepBytes; line += kLine)
+    MOE_UNROLL for (int line = 0; !Format::kPairs && line < Format::kStepBytes; line += kLine)
       __builtin_prefetch(chunk.ahead + offset + line, 0, 2);
     for (int v = 0; v < kPanel / kLanes; ++v) {
       const uint8_t* vector = chunk.weights + offset + v * Format::kVectorBytes;
@@ -147,7 +147,8 @@ void add_decoded_chunk(Chunk chunk, const float* const* rows, int count, float* 
       }
     }
   }
-  chunk.weights = chunk.ahead = reinterpret_cast<const uint8_t*>(decoded);
+  chunk.weights = reinterpret_cast<const uint8_t*>(decoded);
+  if (!Format::kPairs) chunk.ahead = chunk.weights;  // Pairs are decoded too quickly to hide memory's time, so their tiles prefetch.
   add_chunk<std::conditional_t<Format::kPairs, Pairs<Bfloat16>, Float32>>(chunk, rows, count, out);
 }
 

@@ -4,8 +4,6 @@
 // blocks in their order, so a row's bits do not depend on the rows beside it.
 #pragma once
 
-#include <cstddef>
-
 #include "integers.h"
 #include "multiply.h"
 
@@ -14,7 +12,9 @@ namespace {
 
 constexpr int kStepBytes = 4 * kPanel;  // one word for each output
 constexpr int kSpanBlocks = 8;
-constexpr int kInlineRows = 4;  // More rows than this share weights that were decoded into a buffer.
+constexpr int kInlineRows = kLanes == 16 ? 6 : 4;  // More rows than this share weights that were decoded into a buffer.
+// The tallest tile for those. With 32 registers, three rows keep their results in them from block to block.
+constexpr int kReadyRows = kLanes == 16 ? 3 : kTileRows;
 
 constexpr int at_most(int value, int limit) { return value < limit ? value : limit; }
 
@@ -49,8 +49,9 @@ constexpr int integer_tile_vectors(int rows) {
 }
 
 // A `Block` of 0 stands for any size. With `ZeroPoints` the codes leave those in, and they come off the sums.
+// Returns whether it passed over a block that was left as floats.
 template <class Format, int Rows, int Block, bool ZeroPoints>
-MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_list, float* __restrict out) {
+MOE_INLINE bool add_integer_blocks(const Span& span, const float* const* row_list, float* __restrict out) {
   using Kind = typename Format::Operands;
   constexpr bool kReady = std::is_same_v<Format, ReadyCodes<Kind>>;
   constexpr int kVectors = integer_tile_vectors<Format>(Rows);
@@ -61,10 +62,16 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
   const uint8_t* weights = span.weights;
   Prefetcher ahead = span.ahead;
   int64_t at = span.offset;
+  uint32_t scale_bits = 0;
+  constexpr bool kKeepsResults = kPasses == 1 && 2 * Rows * kVectors <= kAccumulators;
+  Floats results[Rows * kVectors];
+  if constexpr (kKeepsResults) MOE_UNROLL for (int n = 0; n < Rows * kVectors; ++n) results[n] = load<Floats>(out + n * kLanes);
   for (int b = 0; b < span.blocks; ++b, weights += steps * kStepBytes, at += block_bytes<Kind>(block)) {
     const float* const scales = span.scales + span.own[b];
     const int8_t* const zero_points = span.zero_points + span.own[b];
     const Centres<Format> centres(zero_points);
+    if constexpr (kPasses == 1 && !kKeepsResults) asm("" : "+r"(out));  // A compiler would keep them on the stack as well.
+    if constexpr (std::is_same_v<Kind, Twos>) MOE_UNROLL for (int r = 0; r < Rows; ++r) scale_bits |= load<uint32_t>(rows[r] + at);
     for (int n = 0; kReady && n < span.prefetches; ++n) ahead.next_lines();
     _Pragma("GCC unroll 1") for (int column = 0; column < kPanel; column += kVectors * kLanes) {
       Words sums[Rows][kVectors];
@@ -87,7 +94,8 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
         if constexpr (Rows < kVectors) {  // The fewer of the two stay in registers.
           MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
             MOE_UNROLL for (int part = 0; part < Format::kParts; ++part) {
-              const Words operands = operand(v, part);
+              Words operands = operand(v, part);
+              if constexpr (kReady) operands = in_register(operands);
               MOE_UNROLL for (int r = 0; r < Rows; ++r) sums[r][v] = Kind::dot(sums[r][v], operands, values(r, part));
             }
           }
@@ -107,26 +115,38 @@ MOE_INLINE void add_integer_blocks(const Span& span, const float* const* row_lis
         MOE_UNROLL for (int v = 0; v < kVectors; ++v) {
           float* total = out + r * kPanel + column + v * kLanes;
           const Floats both = scale * load<Floats>(scales + column + v * kLanes);
-          store(total, multiply_add(to_floats(Kind::total(sums[r][v])), both, load<Floats>(total)));
+          const Floats block_sum = to_floats(Kind::total(sums[r][v]));
+          if constexpr (kKeepsResults) results[r * kVectors + v] = multiply_add(block_sum, both, results[r * kVectors + v]);
+          else store(total, multiply_add(block_sum, both, load<Floats>(total)));
         }
       }
     }
   }
+  if constexpr (kKeepsResults) MOE_UNROLL for (int n = 0; n < Rows * kVectors; ++n) store(out + n * kLanes, results[n]);
+  return scale_bits & kLeftAsFloats;
 }
 
 template <class Format, int Rows>
-void add_integer_tile(const Span& span, const float* const* rows, float* out) {
+__attribute__((noinline)) bool add_integer_tile(const Span& span, const float* const* rows, float* out) {
   constexpr bool kZeroPoints = !std::is_void_v<typename Format::Uncentred>;
   using Own = std::conditional_t<kZeroPoints, typename Format::Uncentred, Format>;
 #if defined(MOE_AVX2) || defined(MOE_AVX512) || defined(MOE_NEON)
   if (span.block == 32) return add_integer_blocks<Own, Rows, 32, kZeroPoints>(span, rows, out);
   if (span.block == 16) return add_integer_blocks<Own, Rows, 16, kZeroPoints>(span, rows, out);
 #endif
-  add_integer_blocks<Own, Rows, 0, kZeroPoints>(span, rows, out);
+  return add_integer_blocks<Own, Rows, 0, kZeroPoints>(span, rows, out);
+}
+
+// Calls the tile of `count` rows.
+template <class Format, int Fewest, int Most>
+MOE_INLINE bool add_integer_rows(const Span& span, const float* const* rows, int count, float* out) {
+  if constexpr (Fewest < Most)
+    if (count > Fewest) return add_integer_rows<Format, Fewest + 1, Most>(span, rows, count, out);
+  return add_integer_tile<Format, Fewest>(span, rows, out);
 }
 
 template <class Format>
-void add_decoded_blocks(Span span, const float* const* rows, int count, float* out) {
+void add_decoded_blocks(Span span, const float* const* rows, int count, float* out, bool* left_floats) {
   using Ready = ReadyCodes<typename Format::Operands>;
   alignas(kLine) uint32_t decoded[kSpanBlocks * 32 / Quads::kInputs][kPanel];
   const int steps = span.block / Format::kInputs;
@@ -141,14 +161,13 @@ void add_decoded_blocks(Span span, const float* const* rows, int count, float* o
     }
   }
   span.weights = reinterpret_cast<const uint8_t*>(decoded);
-  static constexpr decltype(&add_integer_tile<Ready, 3>) kTiles[] = {
-      add_integer_tile<Ready, 3>, add_integer_tile<Ready, 4>, add_integer_tile<Ready, 5>, add_integer_tile<Ready, 6>};
   int unasked = steps;  // The tiles share the prefetching, since decoding is too brief to hide memory's time.
   // Even tiles: one of a row or two would wait for its loads.
-  for (int tiles = (count + kTileRows - 1) / kTileRows, row = 0; tiles; --tiles) {
+  for (int tiles = (count + kReadyRows - 1) / kReadyRows, row = 0; tiles; --tiles) {
     const int size = (count - row) / tiles;
     span.prefetches = (unasked + tiles - 1) / tiles;
-    kTiles[size - 3](span, rows + row, out + row * kPanel);
+    if (add_integer_rows<Ready, (kReadyRows + 1) / 2, kReadyRows>(span, rows + row, size, out + row * kPanel))
+      __builtin_memset(left_floats + row, true, size);
     span.ahead.at += span.prefetches * span.blocks * kLine;
     unasked -= span.prefetches;
     row += size;
@@ -157,7 +176,7 @@ void add_decoded_blocks(Span span, const float* const* rows, int count, float* o
 
 // 16-bit operands fit in L1 only half a span at a time.
 template <class Format>
-void add_decoded_span(const Span& span, const float* const* rows, int count, float* out) {
+void add_decoded_span(const Span& span, const float* const* rows, int count, float* out, bool* left_floats) {
   using Kind = typename Format::Operands;
   constexpr int kMost = kSpanBlocks / Kind::kValueBytes;
   const int steps = span.block / Format::kInputs;
@@ -168,7 +187,7 @@ void add_decoded_span(const Span& span, const float* const* rows, int count, flo
     part.blocks = at_most(span.blocks - first, kMost);
     part.offset += first * block_bytes<Kind>(span.block);
     for (int b = 0; b < part.blocks; ++b) part.own[b] = span.own[first + b];
-    add_decoded_blocks<Format>(part, rows, count, out);
+    add_decoded_blocks<Format>(part, rows, count, out, left_floats);
   }
 }
 
@@ -195,25 +214,22 @@ void add_float_block(const Span& span, int b, const uint8_t* values, float* out)
 }
 
 template <class Format>
-MOE_INLINE void add_float_blocks(const Span& span, const float* const* rows, int count, float* out) {
-  for (int r = 0; r < count; ++r) {
-    const uint8_t* head = reinterpret_cast<const uint8_t*>(rows[r]) + span.offset;
-    for (int b = 0; b < span.blocks; ++b, head += block_bytes<Twos>(span.block))
-      if (load<uint32_t>(head) == kLeftAsFloats) add_float_block<Format>(span, b, head + sizeof(BlockHead), out + r * kPanel);
-  }
+MOE_INLINE void add_float_blocks(const Span& span, const float* row, float* out) {
+  const uint8_t* head = reinterpret_cast<const uint8_t*>(row) + span.offset;
+  for (int b = 0; b < span.blocks; ++b, head += block_bytes<Twos>(span.block))
+    if (load<uint32_t>(head) == kLeftAsFloats) add_float_block<Format>(span, b, head + sizeof(BlockHead), out);
 }
 
 // out[count][kPanel] = rows * panel. `next` is the panel that this thread will want afterwards.
 template <class Format>
 void multiply_integers(Panel panel, Panel next, const float* const* rows, int count, float* out) {
   using Kind = typename Format::Operands;
-  static constexpr decltype(&add_integer_tile<Format, 1>) kTiles[kInlineRows] = {
-      add_integer_tile<Format, 1>, add_integer_tile<Format, 2>, add_integer_tile<Format, 3>, add_integer_tile<Format, 4>};
   const Projection& of = panel.of;
   const int block = row_block(of), blocks = of.inputs / block, stored_bytes = block / Format::kInputs * kStepBytes;
   const int blocks_per_scale = of.block / block, scale_size = scale_bytes(of.scale);
   alignas(kLine) float scales[kSpanBlocks * kPanel];
   __builtin_memset(out, 0, 4 * count * kPanel);
+  bool left_floats[kGroupRows] = {};  // rows that may have such a block in this span
   int group = 0, used = 0;  // the weights' own block, and how many of the row's blocks it has met
   for (int first = 0; first < blocks; first += kSpanBlocks) {
     const int64_t offset = int64_t{first} * stored_bytes;
@@ -232,9 +248,11 @@ void multiply_integers(Panel panel, Panel next, const float* const* rows, int co
       for (int line = 0; line < groups * kPanel; line += kLine) __builtin_prefetch(next_zero_points + line, 0, 2);
     }
     decode_scales(of.scale, panel.scales() + at, Format::kUnit, scales, groups);
-    if (count <= kInlineRows) kTiles[count - 1](span, rows, out);
-    else add_decoded_span<Format>(span, rows, count, out);
-    if constexpr (Format::kShorts) add_float_blocks<Format>(span, rows, count, out);
+    if (count > kInlineRows) add_decoded_span<Format>(span, rows, count, out, left_floats);
+    else if (add_integer_rows<Format, 1, kInlineRows>(span, rows, count, out)) __builtin_memset(left_floats, true, count);
+    if constexpr (Format::kShorts)
+      for (int r = 0; r < count; ++r)
+        if (left_floats[r]) add_float_blocks<Format>(span, rows[r], out + r * kPanel), left_floats[r] = false;
   }
   apply_factors(panel, count, out);
 }

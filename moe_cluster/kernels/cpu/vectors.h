@@ -68,7 +68,9 @@ MOE_INLINE Floats select(Ints mask, Floats yes, Floats no) { return (Floats)((ma
 #if defined(__AVX2__) && MOE_LANES == 8 || defined(__AVX512BW__)
 MOE_INLINE Words add_shorts(Words sums, Words more) { asm("vpaddw %1, %0, %0" : "+v"(sums) : "v"(more)); return sums; }
 MOE_INLINE Words add_words(Words sums, Words more) { asm("vpaddd %1, %0, %0" : "+v"(sums) : "v"(more)); return sums; }
+MOE_INLINE Words in_register(Words value) { asm("" : "+v"(value)); return value; }  // so that it is loaded only once
 #else
+MOE_INLINE Words in_register(Words value) { return value; }
 MOE_INLINE Words add_shorts(Words sums, Words more) { return (Words)((UnsignedShorts)sums + (UnsignedShorts)more); }
 MOE_INLINE Words add_words(Words sums, Words more) { return sums + more; }
 #endif
@@ -82,6 +84,12 @@ MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fma
 #if defined(MOE_PAIRS)
 MOE_INLINE Floats dot_pairs(Words a, Words b, Floats c) { return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b); }
 #endif
+MOE_INLINE UnsignedShorts load_int8_as_shorts(const void* from) { return (UnsignedShorts)_mm512_cvtepi8_epi16(load<__m256i>(from)); }
+// `table[codes % 32]`, or `otherwise` where a code has any of `bits`.
+MOE_INLINE UnsignedShorts look_up_unless(UnsignedShorts codes, short bits, UnsignedShorts table, UnsignedShorts otherwise) {
+  const __mmask32 lacks = _mm512_testn_epi16_mask((__m512i)codes, _mm512_set1_epi16(bits));
+  return (UnsignedShorts)_mm512_mask_permutexvar_epi16((__m512i)otherwise, lacks, (__m512i)codes, (__m512i)table);
+}
 #if defined(MOE_DOT)
 MOE_INLINE Words dot_quads(Words sums, Words a, Words b) { return (Words)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b); }
 MOE_INLINE Words dot_twos(Words sums, Words a, Words b) { return (Words)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b); }
@@ -90,7 +98,7 @@ MOE_INLINE Words dot_quads(Words sums, Words a, Words b) { return add_shorts(sum
 MOE_INLINE Words dot_twos(Words sums, Words a, Words b) { return add_words(sums, (Words)_mm512_madd_epi16((__m512i)a, (__m512i)b)); }
 #endif
 MOE_INLINE Ints load_int8(const void* from) { return (Ints)_mm512_cvtepi8_epi32(load<__m128i>(from)); }
-MOE_INLINE Words widen(Halves bits) { return __builtin_convertvector(bits, Words); }
+MOE_INLINE Words widen(Halves bits) { return (Words)_mm512_cvtepu16_epi32((__m256i)bits); }
 MOE_INLINE Floats from_float16(Halves bits) { return _mm512_cvtph_ps((__m256i)bits); }
 MOE_INLINE Halves load_int8_as_halves(const void* from) { return (Halves)_mm256_cvtepi8_epi16(load<__m128i>(from)); }
 template <int Plus>
@@ -127,6 +135,15 @@ MOE_INLINE Ints byte_on_top(Words words, int byte) {
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 MOE_INLINE Floats dot_pairs(Words a, Words b, Floats c) {  // as vdpbf16ps: the odd halves first
   return (Floats)(a << 16) * (Floats)(b << 16) + ((Floats)(a & 0xffff0000) * (Floats)(b & 0xffff0000) + c);
+}
+MOE_INLINE UnsignedShorts load_int8_as_shorts(const void* from) {
+  typedef int8_t TwiceAsMany __attribute__((vector_size(2 * kLanes)));
+  return __builtin_convertvector(load<TwiceAsMany>(from), UnsignedShorts);
+}
+MOE_INLINE UnsignedShorts look_up_unless(UnsignedShorts codes, short bits, UnsignedShorts table, UnsignedShorts otherwise) {
+  for (int lane = 0; lane < 2 * kLanes; ++lane)
+    if (!(codes[lane] & bits)) otherwise[lane] = table[codes[lane] % (2 * kLanes)];
+  return otherwise;
 }
 MOE_INLINE Ints load_int8(const void* from) { return __builtin_convertvector(load<Bytes>(from), Ints); }
 MOE_INLINE Halves load_int8_as_halves(const void* from) { return __builtin_convertvector(load<Bytes>(from), Halves); }
