@@ -1,4 +1,4 @@
-"""The CPU kernel's bfloat16 rows against float64, where it multiplies them as 16-bit integers."""
+"""The CPU kernel's bfloat16 rows against float64, where it multiplies them as 16-bit integers or in pairs."""
 
 from dataclasses import replace
 
@@ -90,6 +90,24 @@ def test_a_row_has_the_same_bits_however_many_share_its_expert(kernel, format): 
         slots = np.arange(len(x), dtype=np.int32)[:, None] // sharing
         weights = jax.tree.map(lambda leaf, count=len(x): np.stack([leaf] * count), kernel.pack(expert))
         np.testing.assert_array_equal(kernel.experts(x, routes._replace(slots=slots), weights, spec), together)
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_every_finite_fp8_code_decodes_exactly_for_bfloat16_rows(kernel, rows):  # noqa: F811
+    """The down projection of one unit activation is a column of its weights."""
+    format, codes = WeightFormat("fp8"), np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn)
+    values = np.zeros((256, 32), codes.dtype)
+    values[:, 0] = np.where(np.isnan(codes), codes[0], codes)
+    spec = ExpertSpec(32, bias=True, formats=Formats.all(format))
+    zeros, unit = Matrix.zeros(format, 32, 256), np.eye(32, dtype=np.float32)[0]
+    down = Matrix(format, values, np.ones((256, 1), np.float32))
+    expert = replace(random_case(spec, 1, 256, "bfloat16")[2][0], gate=zeros, up=zeros, down=down)
+    expert = replace(expert, gate_bias=64 * unit, up_bias=unit / 64, down_bias=np.zeros(256, np.float32))
+    routes = Routes(np.zeros((rows, 1), np.int32), np.ones((rows, 1), np.float32))
+
+    y = run(kernel, np.zeros((rows, 256), BFLOAT16), routes, [expert], spec)
+
+    np.testing.assert_array_equal(y.astype(np.float32), [values[:, 0].astype(np.float32)] * rows)
 
 
 def test_a_nan_or_an_infinity_spoils_only_its_row(kernel):  # noqa: F811

@@ -247,6 +247,7 @@ void multiply_as(Panel panel, Panel next, const float* const* rows, int count, f
   }
   constexpr int kAhead = 4096;  // bytes: beyond memory's latency
   constexpr int kMost = Format::kPairs ? kPairsChunk : kChunk;
+  constexpr int kMostInline = (Format::kPairs ? 2 : 1) * kTileRows;  // rows, for which each tile decodes for itself
   const int inputs = panel.of.inputs, block = panel.of.block;
   alignas(kLine) float scales[kPanel];
   for (int first = 0, size, blocks = 0; first < inputs; first += size) {
@@ -255,15 +256,15 @@ void multiply_as(Panel panel, Panel next, const float* const* rows, int count, f
     size = left_in_block < kMost ? left_in_block : kMost;
     size = inputs - first < size ? inputs - first : size;
     if (panel.of.scales) {
-      const int at = (blocks - 1) * kPanel * scale_bytes(panel.of.scale);
-      __builtin_prefetch(next.scales() + at);
+      const int scales_size = kPanel * scale_bytes(panel.of.scale), at = (blocks - 1) * scales_size;
+      for (int line = 0; line < scales_size; line += kLine) __builtin_prefetch(next.scales() + at + line, 0, 2);
       decode_scales(panel.of.scale, panel.scales() + at, Format::kUnit, scales);
     }
     const int64_t offset = first / Format::kInputs * Format::kStepBytes, bytes = size / Format::kInputs * Format::kStepBytes;
     const int64_t ahead = offset + (bytes > kAhead ? bytes : kAhead), past_end = ahead - panel.of.panel_bytes;
     const Chunk chunk{panel.values() + offset, past_end < 0 ? panel.values() + ahead : next.values() + past_end,
                       panel.of.scales ? scales : nullptr, first, size};
-    if (Format::kCostly && count > kTileRows) {
+    if (Format::kCostly && count > kMostInline) {
       if constexpr (Format::kCostly) add_decoded_chunk<Format>(chunk, rows, count, out);
     } else if (count == 1) {
       add_tile<Format, 1>(chunk, rows, out);  // inlined, since a block of 32 inputs is over in a few dozen cycles

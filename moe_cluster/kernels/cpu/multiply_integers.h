@@ -174,17 +174,17 @@ void add_decoded_blocks(Span span, const float* const* rows, int count, float* o
   }
 }
 
-// 16-bit operands fit in L1 only half a span at a time.
+// The 16-bit operands of the longest blocks fit in L1 only half a span at a time.
 template <class Format>
 void add_decoded_span(const Span& span, const float* const* rows, int count, float* out, bool* left_floats) {
   using Kind = typename Format::Operands;
-  constexpr int kMost = kSpanBlocks / Kind::kValueBytes;
+  const int most = kSpanBlocks * 32 / Kind::kValueBytes / span.block;
   const int steps = span.block / Format::kInputs;
-  for (int first = 0; first < span.blocks; first += kMost) {
+  for (int first = 0; first < span.blocks; first += most) {
     Span part = span;
     part.weights += first * steps * kStepBytes;
     part.ahead.at += first * steps * kLine;
-    part.blocks = at_most(span.blocks - first, kMost);
+    part.blocks = at_most(span.blocks - first, most);
     part.offset += first * block_bytes<Kind>(span.block);
     for (int b = 0; b < part.blocks; ++b) part.own[b] = span.own[first + b];
     add_decoded_blocks<Format>(part, rows, count, out, left_floats);
