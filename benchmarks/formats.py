@@ -60,7 +60,7 @@ def weight_formats() -> None:
     rows, plain = [], loaded["bfloat16"].runtime.weights.bytes_per_device
     for name, experts in loaded.items():
         size = experts.runtime.weights.bytes_per_device
-        share = size / LAYERS * CHOSEN / statistics.median(bandwidths) / seconds[name]
+        share = size / LAYERS * CHOSEN / max(bandwidths) / seconds[name]
         speed = f"{1e3 * seconds[name]:.2f} ({seconds['bfloat16'] / seconds[name]:.2f}x)"
         rows.append([name, perplexity(experts), f"{size / 2**20:,.0f} ({size / plain:.3f})", speed, f"{share:.0%}"])
     print_table(["Format", "Perplexity", "Resident MiB", "One token, ms", "Of the bandwidth limit"], rows)

@@ -30,6 +30,12 @@ class Row(NamedTuple):
     routing: str
     tokens: int
     seconds: dict[str, float]  # of "ours", of the "limit", and of the peers that ran
+    limit: Limit
+    work: list[tuple[float, float]]  # of each call
+
+    def set_limit(self, limits: list[Limit]) -> None:
+        limit = self.limit.with_best_bandwidth(limits)
+        self.seconds["limit"] = statistics.median(limit.seconds(*own) for own in self.work)
 
     def cells(self) -> list[str]:
         ours = self.seconds["ours"]
@@ -75,11 +81,13 @@ class Contest:
         limits: list[Limit] = []
         rivals = {name: rival(layer) for name, layer in self._layers.items()}
         seconds = medians(rivals, 40, 9 if tokens < 128 else 5, each_round=lambda: limits.append(self._gauge.measure()))
-        self.limits.append(limit := Limit(*map(statistics.median, zip(*limits, strict=True))))
-        seconds["limit"] = statistics.median(limit.seconds(*self._work(*case)) for case in cases)
+        self.limits += limits
+        limit = Limit(*map(statistics.median, zip(*limits, strict=True)))
         hopeless = max(_HOPELESS_SECONDS, _HOPELESS_RATIO * seconds["ours"])
         self._layers = {name: layer for name, layer in self._layers.items() if seconds[name] < hopeless}
-        return Row(self._shape, routing, tokens, seconds)
+        row = Row(self._shape, routing, tokens, seconds, limit, [self._work(*case) for case in cases])
+        row.set_limit(self.limits)
+        return row
 
     def _check(self, layer: int, x: torch.Tensor) -> None:
         """By the median row: the peers route in bfloat16, which flips near ties."""
@@ -137,7 +145,9 @@ def main() -> None:
         if contest.vllm:
             contest.vllm.close()
         del contest
-    print(f"kernel {kernel}; {Limit(*map(statistics.median, zip(*limits, strict=True)))}")
+    for row in rows:
+        row.set_limit(limits)
+    print(f"kernel {kernel}; {Limit(*map(statistics.median, zip(*limits, strict=True))).with_best_bandwidth(limits)}")
     rows.sort(key=lambda row: (options.shapes.index(row.shape), options.routing.index(row.routing)))
     header = ["Layer", "Routing", "Tokens", "ms", "Of the limit", "Fastest peer", *PEERS]
     print_table(header, [row.cells() for row in rows])

@@ -6,7 +6,7 @@ import statistics
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -33,6 +33,10 @@ class Limit(NamedTuple):
         """Floats can always stand in for integers."""
         return max(size / self.bytes_per_second, operations / max(self.floats, getattr(self, arithmetic)))
 
+    def with_best_bandwidth(self, limits: Iterable["Limit"]) -> "Limit":
+        """A neighbour can lower the bandwidth for minutes, and a low limit would flatter us."""
+        return self._replace(bytes_per_second=max(limit.bytes_per_second for limit in limits))
+
     def __str__(self) -> str:
         text = "the machine reads {:.0f} GB/s, and does {:.0f} GFLOP/s, {:.0f} GOP/s in int16 or {:.0f} in int8"
         return text.format(*(rate / 1e9 for rate in self))
@@ -51,12 +55,9 @@ class Gauge:
         self._threads = [ThreadPoolExecutor(1, initializer=os.sched_setaffinity, initargs=(0, {c})) for c in cores]
         self._parts = np.array_split(np.ones(_BYTES, np.uint8), usable_cores())
         self._way = max(_WAYS * 3, key=self._bandwidth)
-        self._best = 0.0
 
     def measure(self) -> Limit:
-        """Its bandwidth is the best so far: a neighbour can lower it for minutes, and a low limit would flatter us."""
-        self._best = max(self._best, *(self._bandwidth(self._way) for _ in range(3)))
-        return Limit(self._best, *map(self._rate, self._loops))
+        return Limit(max(self._bandwidth(self._way) for _ in range(3)), *map(self._rate, self._loops))
 
     def _rate(self, loop: Callable[[ctypes.c_int64], float]) -> float:
         """Each core times itself, while all are busy. The time to wake one would read as a lower rate."""

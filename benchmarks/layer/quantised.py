@@ -39,9 +39,14 @@ class Way(NamedTuple):
 
 class Result(NamedTuple):
     seconds: float
-    limit: float
     peer: str
     peer_seconds: float
+    limit: Limit
+    work: tuple[float, float, Arithmetic]
+
+    def cell(self, limits: list[Limit]) -> str:
+        least = self.limit.with_best_bandwidth(limits).seconds(*self.work)
+        return f"**{self.peer_seconds / self.seconds:.2f}x**, {least / self.seconds:.0%}"
 
 
 WAYS = [
@@ -115,8 +120,8 @@ def contest(shape: str, counts: list[int]) -> tuple[Results, list[Limit]]:
         for way, experts in ours.items():
             size = experts.runtime.weights.bytes_per_device / len(blocks) * used / info.num_experts
             peer = min((name for name, (bits, _) in peers.items() if bits == way.bits), key=seconds.__getitem__)
-            least = limit.seconds(size, operations, way.arithmetic)
-            results.setdefault((shape, way), {})[tokens] = Result(seconds[str(way)], least, peer, seconds[peer])
+            result = Result(seconds[str(way)], peer, seconds[peer], limit, (size, operations, way.arithmetic))
+            results.setdefault((shape, way), {})[tokens] = result
     for _, peer in peers.values():
         getattr(peer, "close", tuple)()
     return results, limits
@@ -153,12 +158,9 @@ def main() -> None:
             found, measured = own.submit(contest, shape, options.tokens).result()
         results |= found
         limits += measured
-    print(Limit(*map(statistics.median, zip(*limits, strict=True))))
+    print(Limit(*map(statistics.median, zip(*limits, strict=True))).with_best_bandwidth(limits))
     counts = [f"{tokens:,}" for tokens in options.tokens]
-    rows = [
-        [shape, str(way), *(f"**{r.peer_seconds / r.seconds:.2f}x**, {r.limit / r.seconds:.0%}" for r in row.values())]
-        for (shape, way), row in results.items()
-    ]
+    rows = [[shape, str(way), *(r.cell(limits) for r in row.values())] for (shape, way), row in results.items()]
     print_table(["Layer", "Ours", *counts], rows)
     fastest = {(shape, way.bits): row for (shape, way), row in results.items()}
     rows = [

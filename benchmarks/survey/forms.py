@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -23,12 +23,20 @@ from moe_cluster.planning.layout import weight_bytes
 from moe_cluster.spec import ExpertSpec, LayerSpec, MeshShape
 
 _MOST_BYTES = 600 << 20  # of a layer's experts, unless it needs more to route at all
-_MOST_OPERATIONS = 4e11  # in a call: about two seconds
 _EXPERT_COUNTS = "n_routed_experts", "num_experts", "num_local_experts", "moe_num_experts"
 
 
+class _Timed(NamedTuple):
+    label: str
+    spec: LayerSpec
+    tokens: int
+    used: float  # experts
+    seconds: float
+    limit: Limit
+
+
 def gaps(scope: Scope) -> Iterator[Gap]:
-    gauge, seen = Gauge(), set()
+    gauge, seen, timed = Gauge(), set(), list[_Timed]()
     configs = dict(list(PUBLISHED.items())[: 2 if scope.quick else None])
     configs |= {folder.name: _read_config(folder) for folder in scope.models}
     for name, config in configs.items():
@@ -39,17 +47,21 @@ def gaps(scope: Scope) -> Iterator[Gap]:
             continue
         if spec not in seen:
             seen.add(spec)
-            yield from _time(name, _with_experts(config, _fitting_experts(spec)), layer, scope.tokens, gauge)
+            print(f"timing {name}", file=sys.stderr)
+            timed += _time(name, _with_experts(config, _fitting_experts(spec)), layer, scope.tokens, gauge)
+    for label, spec, tokens, used, seconds, limit in timed:
+        least = _least(spec, tokens, used, limit.with_best_bandwidth(own.limit for own in timed))
+        yield Gap(label, counted(tokens), seconds, "the machine's limit", least)
 
 
-def _time(name: str, config: Any, layer: int, counts: list[int], gauge: Gauge) -> Iterator[Gap]:
+def _time(name: str, config: Any, layer: int, counts: list[int], gauge: Gauge) -> Iterator[_Timed]:
     spec = _last_layer(config)[1]
     with config_folder(config) as folder:
         experts = moe_cluster.load(folder, [layer], load_format="dummy", mesh="data=1", max_batch_tokens=max(counts))
     label = f"{name} in {spec.experts.formats.up}, {spec.num_experts} experts"
     with experts:
         router = experts.runtime.weights.layers[layer].weights.router
-        for tokens in (count for count in counts if _operations(spec, count) < _MOST_OPERATIONS):
+        for tokens in counts:
             if spec.routing.by_client:
                 rows = random_rows(tokens, spec.expert_hidden)
                 routes = random_routes(tokens, spec.num_experts, spec.routing.top_k)
@@ -64,9 +76,7 @@ def _time(name: str, config: Any, layer: int, counts: list[int], gauge: Gauge) -
 
             seconds = medians({"ours": call}, calls=14, rounds=2)["ours"]
             used = statistics.median(len({*ids.ravel().tolist()} & {*range(spec.num_experts)}) for ids in chosen)
-            yield Gap(
-                label, counted(tokens), seconds, "the machine's limit", _least(spec, tokens, used, gauge.measure())
-            )
+            yield _Timed(label, spec, tokens, used, seconds, gauge.measure())
 
 
 def _least(spec: LayerSpec, tokens: int, used: float, limit: Limit) -> float:
