@@ -78,6 +78,8 @@ def route(logits, selection_bias, rule):
     def score(values):
         if rule.score == "sigmoid":
             return sigmoid(values)
+        if rule.score == "sqrtsoftplus":
+            return np.sqrt(np.logaddexp(values, 0))
         return np.exp(values - values.max()) / np.exp(values - values.max()).sum()
 
     scores = logits if rule.select_first else score(logits)

@@ -18,12 +18,13 @@ from moe_cluster.runtime.options import RuntimeOptions
 from moe_cluster.runtime.paths import rank_paths, unchecked_path
 from moe_cluster.runtime.programs import Programs
 from moe_cluster.runtime.resident import ResidentWeights
-from moe_cluster.runtime.runners import Runner, WholeStepRunner, XlaRunner, has_whole_step, whole_step
+from moe_cluster.runtime.runners import Runner, WholeStepRunner, XlaRunner, whole_step, whole_step_sources
 from moe_cluster.runtime.sharding import Sharding
 from moe_cluster.runtime.staging import Staging
 from moe_cluster.runtime.swaps import Swaps
 from moe_cluster.runtime.transfers import Transfers
 from moe_cluster.runtime.warmup.fallback import settle_kernel
+from moe_cluster.spec import SOURCES, Source
 from moe_cluster.weights import LayerReader
 from moe_cluster.wire.rows import ROW_DTYPES
 from moe_cluster.wire.steps import Collect, ShardResult, Shards, Step
@@ -121,19 +122,23 @@ class Runtime:
         """Returns without waiting for the step. On several devices, XLA keeps the order of one thread's steps only."""
         if step.version > self._swaps.version:
             self._make_runners(self._swaps.swap(step.version))
-        return self.runners[step.layer][-1 if self.tracing else 0].start(step, shards)
+        runners = self.runners[step.layer]
+        is_quick = step.source in runners[0].sources and not self.tracing
+        return runners[0 if is_quick else -1].start(step, shards)
 
     def run(self, step: Step, shards: Shards) -> dict[int, ShardResult]:
         return self.start(step, shards)()
 
     def compiled_dtypes(self, layer: int) -> Sequence[np.dtype | None]:
         """Of the rows for which a service compiles programs. A whole step casts its own."""
-        return [None] if self.sharding.mesh.size == 1 and has_whole_step(self.sharding.plans[layer]) else ROW_DTYPES
+        is_whole = self.sharding.mesh.size == 1 and whole_step_sources(self.sharding.plans[layer]) == SOURCES
+        return [None] if is_whole else ROW_DTYPES
 
-    def runners_on(self, layer: int, bucket: int, path: Path) -> list[Runner]:
+    def runners_on(self, layer: int, source: Source, bucket: int, path: Path) -> list[Runner]:
         """The layer's runners as they would be if `path` served `bucket`."""
         weights = self.weights.layers[layer].weights
-        return [*self.runners[layer][:-1], XlaRunner(weights, self._transfers, self.programs, {bucket: path})]
+        quick = [runner for runner in self.runners[layer][:-1] if source in runner.sources]
+        return [*quick, XlaRunner(weights, self._transfers, self.programs, {bucket: path})]
 
     def _make_runners(self, layer: int) -> None:
         weights, plan = self.weights.layers[layer].weights, self.sharding.plans[layer]

@@ -239,7 +239,7 @@ class LocalExperts:
         if native and (y := try_forward(native, largest, x, router_logits, topk_ids, topk_weights)) is not None:
             return refusing_gradients(y, x, router_logits, topk_weights)
         call = check_call(self._description.layer(layer), Inputs.of(x, router_logits, topk_ids, topk_weights))
-        if native and 0 < call.tokens <= largest:
+        if native and call.source in native.sources and 0 < call.tokens <= largest:
             rows, *routing = call.arrays
             if done := native.run(call.source, [cast_rows(rows, FLOATS[native.spec.dtype]), *routing]):
                 return like(x, router_logits, topk_weights)(cast_rows(done[0], rows.dtype))

@@ -15,6 +15,7 @@ from moe_cluster.layer import LayerWeights, Plan
 from moe_cluster.planning.cost import Path
 from moe_cluster.runtime.programs import Programs
 from moe_cluster.runtime.transfers import Transfers, fetched
+from moe_cluster.spec import SOURCES, Source
 from moe_cluster.wire.rows import cast, screen
 from moe_cluster.wire.steps import Collect, ShardResult, Shards, Step
 
@@ -22,11 +23,15 @@ _NO_SAMPLE = np.zeros(0, np.int32)
 
 
 class Runner(Protocol):
+    sources: tuple[Source, ...]  # of the steps that it can take
+
     def start(self, step: Step, shards: Shards) -> Collect: ...
 
 
 class XlaRunner:
     """Runs a compiled program. It serves any mesh, and is the only runner that the profiler can see."""
+
+    sources = SOURCES
 
     def __init__(
         self, weights: LayerWeights[jax.Array], transfers: Transfers, programs: Programs, paths: Mapping[int, Path]
@@ -54,6 +59,7 @@ class WholeStepRunner:
     """Makes one native call for all of a lone host's CPU devices. XLA's dispatch takes as long as a token's work."""
 
     def __init__(self, native: WholeStep) -> None:
+        self.sources = native.sources
         self._native = native
         self._dtype = FLOATS[native.spec.dtype]
 
@@ -89,15 +95,15 @@ def _by_shard(whole: ShardResult, shards: Shards) -> dict[int, ShardResult]:
     return results
 
 
-def has_whole_step(plan: Plan) -> bool:
-    """Whether one native call can stand in for the program. It rounds nothing between devices, and uses no copies."""
+def whole_step_sources(plan: Plan) -> tuple[Source, ...]:
+    """For which one native call can stand in for the program. It rounds nothing between devices, and uses no copies."""
     needs_exchange = plan.deterministic or plan.fp8_dispatch or plan.has_copies or plan.mesh.is_multi_process
-    is_native = isinstance(plan.kernel, NativeKernel) and WholeStep.covers(plan.spec)
-    return is_native and (plan.mesh.size == 1 or not needs_exchange)
+    is_able = isinstance(plan.kernel, NativeKernel) and (plan.mesh.size == 1 or not needs_exchange)
+    return WholeStep.sources_for(plan.spec) if is_able else ()
 
 
 def whole_step(weights: LayerWeights[jax.Array], plan: Plan) -> WholeStep | None:
-    if not has_whole_step(plan):
+    if not whole_step_sources(plan):
         return None
     assert isinstance(plan.kernel, NativeKernel)
     kernel = replace(plan.kernel, threads=plan.cores or plan.kernel.threads)

@@ -1,12 +1,15 @@
 """The native step for one process's CPU devices, against the reference that XLA's program is held to."""
 
+import itertools
+
 import numpy as np
 import pytest
 
+from moe_cluster.checkpoint.readers import DummyReader
 from moe_cluster.kernels.cpu import native
-from moe_cluster.layer import Choices, moe, shard_weights
+from moe_cluster.layer import Choices, TopK, moe, shard_weights
 from moe_cluster.runtime.runners import whole_step
-from moe_cluster.spec import Activation, ExpertSpec, Formats, Routing
+from moe_cluster.spec import Activation, ExpertSpec, Formats, Latent, Routing
 from tests import reference
 from tests.layers import FORMATS, layer_spec, plan_on, random_layer, random_tokens
 
@@ -20,6 +23,7 @@ RULES = [
     Routing(4, score="sigmoid", renormalize=True, selection_bias=True, groups=4, top_groups=2),
     Routing(3, groups=3, top_groups=1, group_score="max"),
     Routing(2, score="sigmoid", groups=12, top_groups=5),
+    Routing(3, score="sqrtsoftplus", renormalize=True, selection_bias=True),
 ]
 
 
@@ -30,7 +34,7 @@ def prepared(spec):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("rule", "format"), list(zip(RULES, FORMATS, strict=True)), ids=str)
+@pytest.mark.parametrize(("rule", "format"), list(zip(RULES, itertools.cycle(FORMATS))), ids=str)
 def test_every_rule_and_format_from_every_source(rule, format, dtype):
     odd = rule.top_k % 2 == 1
     experts = ExpertSpec(
@@ -52,6 +56,27 @@ def test_every_rule_and_format_from_every_source(rule, format, dtype):
     ):
         assert reference.row_error(y, expected) < reference.TOLERANCE[dtype]
     np.testing.assert_array_equal(by_routes[1][::-1], np.bincount(ids[ids >= 0], minlength=12))
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        {"latent": Latent(64), "shared": ExpertSpec(40)},
+        {"routing": Routing(2, score="sparsemixer")},
+        {"routing": Routing(2, by_client="it needs token ids")},
+        {"shared": ExpertSpec(40), "shared_scale": 0.5},
+    ],
+    ids=str,
+)
+def test_of_a_rarer_form_it_takes_only_the_callers_routes(form):
+    spec, rng = layer_spec(**form), np.random.default_rng(0)
+    plan = plan_on("attn_dp=1", spec)
+    weights = shard_weights(DummyReader(spec, 0), plan)
+    x = rng.standard_normal((19, spec.expert_hidden), np.float32)
+    routes = TopK(rng.integers(-1, 8, (19, 2), np.int32), rng.random((19, 2), np.float32))
+    step = whole_step(weights, plan)
+    assert step.sources == ("topk",)
+    np.testing.assert_array_equal(step.run("topk", [x, *routes])[0], moe(x, weights, plan, routes))
 
 
 @pytest.mark.parametrize("instruction_set", native.instruction_sets() if native.is_built() else [])

@@ -123,7 +123,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(MoeRouting, moe::routing,
                                   .Attr<int32_t>("threads"));
 
 // It changes with the layout of what Python passes, so that a stale build is noticed. See native.py.
-extern "C" int MoeInterface() { return 4; }
+extern "C" int MoeInterface() { return 5; }
 
 // Null past the last.
 extern "C" const char* MoeInstructionSet(int index) {

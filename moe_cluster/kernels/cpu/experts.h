@@ -33,9 +33,13 @@ struct Part {
 // Fills `job.y` with the sum over the parts, which are alike in shape and format. The job needs no weights or scratch.
 void compute(Job job, const Part* parts, int count, Routes routes, const Stages& stages, Team team);
 
-// These two agree with native.py.
+// These three agree with native.py.
+enum class Score : int32_t { kSigmoid, kSoftmax, kSqrtSoftplus };
+
 struct Rule {
-  int32_t experts, top_k, softmax, select_first, renormalize, groups, top_groups, top2_sum;
+  int32_t experts, top_k;
+  Score score;
+  int32_t select_first, renormalize, groups, top_groups, top2_sum;
   float scale;
 };
 

@@ -26,12 +26,13 @@ PANEL = 64
 ELEMENTS = ("float32", "float16", "bfloat16", "fp8", "int8", "mxfp4", "int4", "nvfp4")
 SCALES = ("float32", "float16", "bfloat16", "float8_e4m3fn", "uint8")
 ACTIVATIONS = ("silu", "gelu", "gelu_tanh", "swigluoai", "relu2", "clamp_silu", "silu_clamp", "softcap")
+SCORES = ("sigmoid", "softmax", "sqrtsoftplus")  # as in experts.h
 
 _STEP_BITS = {"float16": 16, "fp8": 16}  # of one output that lie together, where formats.h does not take 32
 SHARED_GATE = Routing(1, "sigmoid")  # A shared expert's gate is the score of a router with one output.
 
 _TARGET, _ROUTING_TARGET = "moe_cluster_experts", "moe_cluster_routing"
-_INTERFACE = 4  # as in custom_call.cc
+_INTERFACE = 5  # as in custom_call.cc
 
 
 @functools.cache
@@ -131,12 +132,13 @@ class NativeKernel:
 
 
 def can_route(rule: Routing) -> bool:
-    return rule.score in ("softmax", "sigmoid") and not (rule.logit_cap or rule.zero_experts or rule.by_client)
+    return rule.score in SCORES and not (rule.logit_cap or rule.zero_experts or rule.by_client)
 
 
 def rule_words(rule: Routing, experts: int) -> tuple[int, ...]:
     """A `Rule` of experts.h."""
-    choice = experts, rule.top_k, rule.score == "softmax", rule.select_first, rule.renormalize
+    score = SCORES.index(rule.score) if can_route(rule) else -1
+    choice = experts, rule.top_k, score, rule.select_first, rule.renormalize
     grouping = rule.groups, rule.top_groups, rule.group_score == "top2_sum"
     return *choice, *grouping, np.float32(rule.scale).view(np.int32).item()
 

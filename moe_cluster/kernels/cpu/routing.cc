@@ -11,9 +11,11 @@ namespace moe {
 namespace {
 
 float sigmoid(float value) { return 1 / (1 + std::exp(-value)); }
+float sqrt_softplus(float value) { return std::sqrt(std::max(value, 0.f) + std::log1p(std::exp(-std::abs(value)))); }
 
 void score(const Rule& rule, float* values, int count) {
-  if (!rule.softmax) return void(std::transform(values, values + count, values, sigmoid));
+  if (rule.score != Score::kSoftmax)
+    return void(std::transform(values, values + count, values, rule.score == Score::kSigmoid ? sigmoid : sqrt_softplus));
   const float peak = *std::max_element(values, values + count);
   float sum = 0;
   for (int i = 0; i < count; ++i) sum += values[i] = std::exp(values[i] - peak);

@@ -16,6 +16,8 @@ def try_forward(step: WholeStep, most_tokens: int, x: Any, logits: Any, ids: Any
     torch, spec = sys.modules.get("torch"), step.spec
     if torch is None or type(x) is not torch.Tensor or not x.is_cpu:
         return None
+    if ids is None and "router" not in step.sources:
+        return None
     if x.dtype is not (dtype := getattr(torch, spec.dtype)):
         if x.dtype not in (torch.float32, torch.float16, torch.bfloat16):
             return None
@@ -23,7 +25,7 @@ def try_forward(step: WholeStep, most_tokens: int, x: Any, logits: Any, ids: Any
         return None if y is None else y.to(x.dtype)
     shape = x.shape
     if (
-        shape[-1:] != (spec.hidden,)
+        shape[-1:] != (step.hidden,)
         or not 0 < (tokens := math.prod(shape[:-1])) <= most_tokens
         or not x.is_contiguous()
     ):

@@ -11,7 +11,7 @@ import numpy as np
 from moe_cluster.formats import WeightFormat, round_up
 from moe_cluster.kernels.contract import ExpertWeights, LayerWeights, Projection
 from moe_cluster.kernels.cpu import native
-from moe_cluster.spec import ExpertSpec, LayerSpec, Source
+from moe_cluster.spec import SOURCES, ExpertSpec, LayerSpec, Source
 
 _SMALL = 16 << 10  # bytes, which are quicker to copy than to ask for their address
 
@@ -42,22 +42,26 @@ _Layer = _struct(
 
 class WholeStep:
     @staticmethod
-    def covers(spec: LayerSpec) -> bool:
-        """The rarer forms of a layer are left to XLA's program, which calls the same kernel."""
-        return native.can_route(spec.routing) and not (spec.latent or spec.output_norm or spec.shared_scale != 1)
+    def sources_for(spec: LayerSpec) -> tuple[Source, ...]:
+        """The other calls are left to XLA's program, which has the same kernel. Engines bring their own routes."""
+        if spec.output_norm or spec.routing.zero_experts:
+            return ()
+        is_plain = native.can_route(spec.routing) and not spec.latent and spec.shared_scale == 1
+        return SOURCES if is_plain else ("topk",)
 
     def __init__(self, spec: LayerSpec, kernel: native.NativeKernel, weights: LayerWeights[jax.Array]) -> None:
         router = weights.router
         self.spec, self._pairs_buffer = spec, c_int32 * len(weights.experts.up.values)
+        self.sources, self.hidden = self.sources_for(spec), spec.expert_hidden
         self._weights = weights  # The addresses below are good for as long as this holds them.
         tables = map(_address, (router.weight, router.bias, router.selection_bias))
         self._layer = _Layer(
             _Router(*tables, native.rule_words(spec.routing, spec.num_experts)),
             _Router(_address(router.shared_gate), None, None, native.rule_words(native.SHARED_GATE, 1)),
             _address(weights.slot_of_expert),
-            _stack(kernel, weights.experts, spec.experts, spec.hidden),
+            _stack(kernel, weights.experts, spec.experts, self.hidden),
             _stack(kernel, weights.shared, spec.shared, spec.hidden) if weights.shared and spec.shared else _Stack(),
-            spec.hidden,
+            self.hidden,
             spec.dtype == "bfloat16",
             native.instruction_sets().index(kernel.instruction_set),
             kernel.threads,
@@ -68,6 +72,7 @@ class WholeStep:
 
     def run(self, source: Source, arrays: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
         """Takes a `Call`'s arrays, and returns y and each slot's pairs. Returns None for a bad value, such as a NaN."""
+        assert source in self.sources
         x, *routing = (a.tobytes() if a.nbytes <= _SMALL else np.ascontiguousarray(a).ctypes for a in arrays)
         logits, ids, weights = (None, *routing) if source == "topk" else (next(iter(routing), None), None, None)
         like, pairs = arrays[0], self._pairs_buffer()

@@ -117,7 +117,7 @@ class Warmup:
                 continue
             inputs = self._probes[layer].inputs[source]
             shards = {shard: [[array[rows] for array in inputs]] for shard, rows in tokens.items()}
-            for runner in self._runtime.runners_on(layer, bucket, path):
+            for runner in self._runtime.runners_on(layer, source, bucket, path):
                 results = runner.start(Step(layer, source, bucket), shards)()
                 errors = [answer.error(source, tokens[shard], own.y) for shard, own in results.items()]
                 worst[layer] = max([worst[layer], *errors])
@@ -133,7 +133,7 @@ class Warmup:
             keys = np.random.default_rng(shard).random((shape[0], spec.num_experts), np.float32)
             arrays += np.argsort(keys)[:, : spec.routing.top_k].astype(np.int32), keys[:, : spec.routing.top_k].copy()
         for layer in itertools.islice(self._timed_layers, 3):
-            started, xla = time.perf_counter(), self._runtime.runners_on(layer, bucket, path)[-1]
+            started, xla = time.perf_counter(), self._runtime.runners_on(layer, source, bucket, path)[-1]
             xla.start(Step(layer, source, bucket), {shard: [arrays] for shard, arrays in shards.items()})()
             seconds.append(time.perf_counter() - started)
         return statistics.median(seconds)
