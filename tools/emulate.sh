@@ -36,7 +36,13 @@ avx512)
 #include <simde/x86/f16c.h>
 #undef _mm512_madd_epi16  // Debian's SIMDe gives this alias the wrong arguments.
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
-// It lacks these two, so each is made of two 256-bit halves.
+#define _mm512_testn_epi16_mask(a, b) ~simde_mm512_test_epi16_mask(a, b)
+typedef simde__mmask32 __mmask32;
+// It lacks these, so each is made of two 256-bit halves.
+static __m512i _mm512_cvtepu16_epi32(__m256i bits) {
+  const __m256i halves[] = {_mm256_cvtepu16_epi32(_mm256_castsi256_si128(bits)), _mm256_cvtepu16_epi32(_mm256_extracti128_si256(bits, 1))};
+  return _mm512_loadu_si512(halves);
+}
 static __m512i _mm512_cvtepi8_epi32(__m128i bytes) {
   const __m256i halves[] = {_mm256_cvtepi8_epi32(bytes), _mm256_cvtepi8_epi32(_mm_srli_si128(bytes, 8))};
   return _mm512_loadu_si512(halves);
