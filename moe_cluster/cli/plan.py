@@ -5,7 +5,6 @@ import json
 import math
 import os
 import re
-from dataclasses import replace
 
 from moe_cluster.cli.flags import add_settings, parsed_by, whole_number
 from moe_cluster.cli.plan_text import render, render_choice, render_comparison
@@ -66,8 +65,11 @@ def run(options: argparse.Namespace) -> None:
     with needs_extra("local"):
         from moe_cluster.checkpoint import ModelOptions, open_model
 
-    how = ModelOptions(options.layers, options.dtype, options.quantize, "dummy", options.revision)
-    model = open_model(options.model, replace(how, ignored_settings=tuple(options.ignore_setting or ())))
+    ignored = tuple(options.ignore_setting or ())
+    how = ModelOptions(
+        options.layers, options.dtype, options.quantize, "dummy", options.revision, ignored_settings=ignored
+    )
+    model = open_model(options.model, how)
     is_step_free = is_choosing and isinstance(options.max_batch_tokens, _DefaultStep)
     question = capacity.Question(
         list(model.specs.values()),

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 from collections.abc import Collection
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -59,8 +58,10 @@ def without_experts(
     with FileLock(f"{folder}.lock"):  # An engine's processes all start together.
         if not folder.exists():
             try:
-                there = ModelOptions(revision=store.commit, token=store.token, hub_cache=store.cache_dir)
-                model = open_model(name, replace(there, ignored_settings=EVERY_SETTING))
+                there = ModelOptions(
+                    revision=store.commit, token=store.token, hub_cache=store.cache_dir, ignored_settings=EVERY_SETTING
+                )
+                model = open_model(name, there)
             except CheckpointError as error:
                 log.warning("the whole of %s is downloaded, since its experts cannot be told apart: %s", name, error)
                 return None

@@ -139,9 +139,14 @@ class ExpertlessLoader(model_loader.DefaultModelLoader):
         dtype: ComputeDtype = "bfloat16" if model_config.dtype == torch.bfloat16 else "float32"
         load_format = "dummy" if self.load_config.load_format == "dummy" else "safetensors"
         listed = os.environ.get(IGNORE_SETTING, "").strip()
-        options = ModelOptions(tuple(self._methods), dtype, None, load_format, revision)
-        options = replace(
-            options, ignored_settings=key_list(listed) if listed else (), hub_cache=self.load_config.download_dir
+        options = ModelOptions(
+            tuple(self._methods),
+            dtype,
+            None,
+            load_format,
+            revision,
+            ignored_settings=key_list(listed) if listed else (),
+            hub_cache=self.load_config.download_dir,
         )
         experts = model = None
         if self._address != LOCAL:
