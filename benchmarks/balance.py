@@ -1,6 +1,9 @@
 """Our placements beside EPLB's, on granite's real routing. `python -m benchmarks.balance`
 
 Each layer is planned on one half of a text and scored on the other, both ways round, in steps of 256 tokens.
+
+The texts are 4,096 tokens of Python's language reference and of its standard library, and ± is the standard error over
+layers. EPLB's placements get our spreading too, except in the column of equal shares, which is how it was published.
 """
 
 import time

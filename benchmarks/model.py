@@ -1,6 +1,10 @@
 """The whole of granite in bfloat16, through transformers and vLLM: stock, and with our experts.
 
 `python -m benchmarks.model`. Each way is a process of its own, and they take turns.
+
+What the service adds to a decoded token is Python in caches that the weights have emptied, and threads that wake on
+shared cores. Polling for the reply, pinning the engine's thread, skipping its check for NaN and keeping threads awake
+gain next to nothing.
 """
 
 import argparse

@@ -1,6 +1,11 @@
 """Injects faults, one at a time, into a service under load, and checks every answer.
 
 It needs root, for network namespaces of its own, and ends with status 1 if a promise was broken.
+
+A Ray head and two nodes for each slice serve a small model with `--step-timeout 4`. Threads share two clients, one on
+the hosts' ingress and one on gRPC, both with TLS. A host is killed during start-up, and then the faults take turns:
+either rank killed or frozen, a link cut, a node lost, and a host killed or frozen during a recovery, an update's
+staging or its commit. With one replica, some deadlines are too short for a restart.
 """
 
 import argparse

@@ -1,4 +1,8 @@
-"""What it costs one host to move rows on XLA's path, with four devices and DeepSeek-V3's rows."""
+"""What it costs one host to move rows on XLA's path, with four devices and DeepSeek-V3's rows.
+
+Part of the GIL's time is the cost of changing cores. Python writes a reference count to every object that it touches,
+so those objects follow the GIL from cache to cache. To see how much, hold the host's process to one core.
+"""
 
 import argparse
 from typing import Any

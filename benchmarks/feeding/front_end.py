@@ -1,4 +1,8 @@
-"""The front-end's processor time for rows that come by plain gRPC, beside a bare gRPC echo's."""
+"""The front-end's processor time for rows that come by plain gRPC, beside a bare gRPC echo's.
+
+Beyond gRPC's own work, it sends and receives each byte once more, and copies the answer once. With small requests much
+of its time is the interpreter's. Larger socket buffers and HTTP/2 frames change neither.
+"""
 
 import asyncio
 import time

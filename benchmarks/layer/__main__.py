@@ -1,4 +1,11 @@
-"""Times `moe_cluster.load(...).forward` on torch bfloat16 tensors, router included, beside its peers and the limit."""
+"""Times `moe_cluster.load(...).forward` on torch bfloat16 tensors, router included, beside its peers and the limit.
+
+The peers are vLLM's CPU kernel, built from its source; transformers' default block; its loop over experts; that loop on
+float32 weights; and `lax.ragged_dot`. torch is slow in bfloat16 on a CPU without such instructions. A peer that is
+hopelessly slow is not run again on that layer. The limit's rates are measured between the turns.
+
+One token is bound by memory, and 128 or more by arithmetic. At 16, some experts wait for one and some for the other.
+"""
 
 import argparse
 import copy

@@ -1,6 +1,9 @@
 """Quantised layers beside llama.cpp's and KTransformers' kernels. `python -m benchmarks.layer.quantised`
 
 It needs `make peers`. Each of our ways meets the fastest peer with as many bits. Routing is uniform.
+
+The peers are ggml, built for this CPU, with the operations of llama.cpp's MoE block, and kt-kernel. Their times leave
+out Python, and ours include it.
 """
 
 import argparse

@@ -1,6 +1,14 @@
 """Temp memory and sent bytes at 8,192 tokens on 16 devices, beside tpu-inference's. Needs libtpu, and no TPU.
 
 python -m benchmarks.tpu.memory [--only WORD ...]
+
+Temp leaves out VMEM, where `fused_ep` keeps an inbox that is small enough. Sent is `planning.traffic.sent_bytes`, hops
+not counted, which a test holds to the bytes of a CPU run. `gmm_ep` uses `all_to_all`. DeepSeek-V3 is plain top-8 here,
+without groups or its shared expert.
+
+The peer has its default switches, and was compiled the same way; its best is the least of its four backends, with block
+sizes that compile where its defaults do not. Its sent bytes are arithmetic on its collectives' shapes and its kernels'
+source. Its figures are recorded here, and not compiled again.
 """
 
 import argparse

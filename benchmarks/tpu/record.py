@@ -1,6 +1,10 @@
 """Each case's kernels as they were last seen with this JAX, and whether the TPU compiler has accepted those kernels.
 
 A line of the file is `CASE | KERNEL:FINGERPRINT ... | compiled`, or `| lowered`.
+
+A fingerprint covers a kernel's Mosaic body without source locations, and its compiler options, but not the XLA program
+around it. CI lowers five published cases and every variant on both versions of JAX, and `make test-exhaustive` lowers
+them all on the older.
 """
 
 from pathlib import Path

@@ -2,6 +2,8 @@
 
 No host reads a whole layer, and meshes cut it in different places. So an expert is hashed in strips of its width, by
 whichever hosts read each one, and the layer's digest is that of all the strips' hashes.
+
+The front-end joins those, and sends them back with every later read.
 """
 
 import dataclasses

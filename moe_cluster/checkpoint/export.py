@@ -1,4 +1,8 @@
-"""Writes a checkpoint again, a piece at a time: without its routed experts, or with its experts quantised."""
+"""Writes a checkpoint again, a piece at a time: without its routed experts, or with its experts quantised.
+
+Stock transformers is made to refuse the result. It would make up the experts that it does not find, or leave out
+NVFP4's second scale.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Sequence

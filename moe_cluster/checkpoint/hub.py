@@ -2,6 +2,8 @@
 
 The hub limits requests to its resolver, and not to the signed addresses that those lead to. So a file is resolved once,
 and hosts are sent its address with the model.
+
+Its limit is as few as 3,000 requests in five minutes. An expired address is renewed, and a 429 is waited out.
 """
 
 import logging

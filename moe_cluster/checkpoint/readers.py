@@ -1,4 +1,10 @@
-"""`LayerReader`s: one over a checkpoint's tensors, and one that makes weights up."""
+"""`LayerReader`s: one over a checkpoint's tensors, and one that makes weights up.
+
+A host reads the experts of all its devices together, 8 to 32 at a time, and an expert's neighbouring tensors in one
+request. Where an expert's width is split, it reads more than its share. From a URL or the hub, a range of a matrix's
+columns is fetched with the gaps between its rows. `--quantize int8` and `nvfp4` read the down projection's whole rows,
+so that their scales do not depend on the mesh. An expert in activation order is read whole.
+"""
 
 import functools
 from dataclasses import dataclass, replace

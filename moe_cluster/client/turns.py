@@ -1,4 +1,7 @@
-"""Whose turn it is among replicas. Calls take turns, but an engine stays where it is, to travel in its convoy."""
+"""Whose turn it is among replicas. Calls take turns, but an engine stays where it is, to travel in its convoy.
+
+An engine is a caller whose calls are mostly for the layer after a recent one's, with up to 16 passes under way.
+"""
 
 from collections import deque
 from contextlib import suppress

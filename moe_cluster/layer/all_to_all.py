@@ -4,6 +4,9 @@
 
 Buffers follow the balanced load. Under skew the rows between each pair of devices are cut into equal rounds;
 every device works the same cuts out from the same table of counts, so none waits and no row is dropped.
+
+The routes travel first, in one small all-gather: a TPU's ragged all-to-all rounds every row up to 512 bytes, which
+would dwarf them. XLA's CPU backend has none, and one function stands in for it there.
 """
 
 from functools import partial

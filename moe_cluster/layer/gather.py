@@ -1,4 +1,8 @@
-"""The gather exchange: every device sees all of its data group's tokens, and their partial sums are reduced."""
+"""The gather exchange: every device sees all of its data group's tokens, and their partial sums are reduced.
+
+Off TPU a small step takes two collectives, since the routes ride at the end of the rows. On a CPU the sum is an
+all-to-all, which takes Gloo one round of messages.
+"""
 
 import jax
 import jax.numpy as jnp

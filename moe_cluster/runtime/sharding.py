@@ -1,4 +1,8 @@
-"""How a model lies on a mesh: each layer's plan, the buckets, and the token shards that this host holds."""
+"""How a model lies on a mesh: each layer's plan, the buckets, and the token shards that this host holds.
+
+Shards follow devices, not ranks, since a TPU slice assigns JAX's process indices itself. A shard that lies on several
+hosts takes rows at the first of them, and the step's program hands them on.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

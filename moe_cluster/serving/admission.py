@@ -1,4 +1,8 @@
-"""What each client holds of an ingress, from a request's arrival until its reply has been sent."""
+"""What each client holds of an ingress, from a request's arrival until its reply has been sent.
+
+A call's token and count are checked before its message is read, and its sizes before any tensor is copied. When a
+stream is evicted, the reply that gRPC is already sending stays in memory, and counts against that client alone.
+"""
 
 import asyncio
 import math

@@ -4,5 +4,5 @@
     (server.py, handlers.py)          ◀── tokens ───  (engine.py, batches.py, sampling.py)
 
 transformers speaks HTTP and batches the steps. Ours is what depends on the service: the engine outlives its failures,
-and follows its updates.
+and follows its updates. transformers' own server would end at the first failed step.
 """

@@ -38,7 +38,7 @@ class TpuMethod(Weightless):
 
     @property
     def is_monolithic(self) -> bool:
-        """It routes too. vLLM's routers call kernels that only a GPU has."""
+        """It routes too. vLLM's routers call kernels that only a GPU has, and tpu-inference's ignores groups."""
         return True
 
     def route_as(self, layer: Any, served: Description) -> None:

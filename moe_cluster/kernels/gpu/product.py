@@ -2,6 +2,9 @@
 
 A stack of experts, or of rows, can hold more than 2**31 values. So an offset into one has 64 bits, and only those
 within a single expert's matrix have 32.
+
+JAX has nothing that would do. Pallas's Triton backend is gone from 0.12.2. `lax.ragged_dot` takes no scales, and is by
+default a masked product over all experts. `ragged_dot_mgpu` is for Hopper only, in one dtype.
 """
 
 import triton

@@ -8,6 +8,10 @@ A token goes to a device in the wave of the first slot that it needs there, by o
 Waves travel ahead of the experts that use them, and a device waits for nothing but its own rows: the barrier at
 the start, which says that every inbox exists, is the only one. Every device sends all of its waves, each before
 it waits for that wave, so no order of arrival can deadlock.
+
+One all-gather shares the routes, from which every device derives the same layout. An inbox holds 1.125 times the
+balanced load plus three standard deviations, and at least 1,024 rows; it lies in VMEM if it takes no more than a third
+of that. A step that does not fit takes further rounds, each the longest run of tokens that does.
 """
 
 from dataclasses import dataclass, replace

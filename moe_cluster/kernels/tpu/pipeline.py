@@ -9,6 +9,10 @@
 
 A row with several experts here meets them in the order of their slots. Each adds to the row's running sum in
 float32, and the sum is kept in the rows' dtype in between, so that no buffer grows with top-k or with skew.
+
+No weight is rounded. A scale multiplies its channel's or block's product. FP4 is decoded to bfloat16 with integer
+operations. int4 in blocks of up to 64 with 16-bit scales is scaled first, exactly, as two bfloat16 parts. Zero points
+come off the codes.
 """
 
 from collections.abc import Callable

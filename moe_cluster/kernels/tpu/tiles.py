@@ -1,4 +1,8 @@
-"""Every size inside the kernels, as a formula over the layer's shape and the chip's memory."""
+"""Every size inside the kernels, as a formula over the layer's shape and the chip's memory.
+
+An expert's weights are read once for each tile of rows, which holds up to 1,024: for DeepSeek-V3 in bfloat16 on a 64
+MiB chip it holds 384.
+"""
 
 import math
 from dataclasses import dataclass

@@ -4,6 +4,10 @@ compile the plausible paths ▶ load ▶ check them ▶ time them ▶ check ever
 
 A path that fails any of these is excluded. When none is left, the fault may be the kernel's, so the next hosts try
 them all again with the xla kernel.
+
+The rivals are the paths that share `gmm_ep`'s weights and that the cost model puts within twice the best; off TPU, both
+exchanges. They are timed on the real mesh, by the slowest host. The interpreter is never timed, and `gmm_tp` is used
+only by name, since its weights lie differently.
 """
 
 import logging

@@ -2,6 +2,14 @@
 
 1. Stage: the hosts read, check and hash the new weights while the old ones serve. A failure ends it here.
 2. Commit: new passes wait, those under way finish, every layer is swapped, and all go on. See `commit.py`.
+
+A pass's calls go to different hosts and services, so no one of them sees it whole. Clients give each pass an id, and
+the relay does that for plain gRPC. Hosts remember the last second's ids, and the commit's conductor joins them: the
+client, or the front-end if it is alone.
+
+Weights are swapped while no call is in a step, so a step knows nothing of updates. A slice that has not staged the new
+weights restarts: that one path serves for a lack of memory, a host that is lost in either phase, and another float
+type.
 """
 
 import asyncio
