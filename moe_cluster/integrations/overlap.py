@@ -57,7 +57,10 @@ class SharedExpert:
         if deferred:
             deferred()
         elif x is not None and self._guesses:
-            own.early = x, self._forward(self._module, x)
+            try:
+                own.early = x, self._forward(self._module, x)
+            except Exception:  # It needs more than that input, as Inkling's does. A real fault will recur.
+                self._guesses = False
 
     def _enter(self, block: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling():

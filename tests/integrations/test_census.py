@@ -13,7 +13,7 @@ from tests.checkpoints import block_output, digest_of
 from tests.reference import row_error
 
 TYPES = census.moe_types()
-SAMPLE = ("deepseek_v4", "nemotron_h", "gemma4_text", "longcat_flash", "phimoe", "qwen3_vl_moe", "doge")
+SAMPLE = ("deepseek_v4", "nemotron_h", "gemma4_text", "longcat_flash", "phimoe", "qwen3_vl_moe", "inkling_text", "doge")
 IDS = torch.randint(3, 90, (2, 7), generator=torch.Generator().manual_seed(0))
 
 
