@@ -34,6 +34,10 @@ def test_the_main_kinds_of_attention(model_type):
     assert check(tiny_model(model_type, initializer_range=0.2)) == BATCHED[model_type]
 
 
+def test_a_model_whose_audio_tower_has_an_attention_of_its_own():
+    check(census.build("gemma4"))
+
+
 @pytest.mark.slow
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("model_type", [name for name in TEXT_MODELS if name not in REFUSED])

@@ -34,9 +34,7 @@ class ChatBatch(Protocol):
 
 def make_batch(model: Any, takes_images: bool, cache_tokens: int) -> ChatBatch:
     """Raises the service's errors, since it runs the model."""
-    # An earlier batch may have changed the model's attention.
-    attention = model.config._attn_implementation.removeprefix("paged|").removesuffix("_by_chat")
-    model.set_attn_implementation(attention)
+    _restore_attention(model)
     why = "it takes images"
     if not takes_images:
         try:
@@ -44,10 +42,18 @@ def make_batch(model: Any, takes_images: bool, cache_tokens: int) -> ChatBatch:
         except Error:
             raise
         except Exception as error:  # of any kind: its code was not written for a paged cache
-            model.set_attn_implementation(attention)
+            _restore_attention(model)
             why = one_line(error)
     log.warning("chats are answered one after another, since transformers cannot batch this model: %s", why)
     return Queue(model, cache_tokens)
+
+
+def _restore_attention(model: Any) -> None:
+    """A batch changes it. Each part of the model gets its own back, since a tower may lack the text model's."""
+    configs = {"": model.config} | {name: getattr(model.config, name) for name in model.config.sub_configs}
+    names = {part: getattr(config, "_attn_implementation", None) for part, config in configs.items()}
+    stock = {part: name.removeprefix("paged|").removesuffix("_by_chat") for part, name in names.items() if name}
+    model.set_attn_implementation(stock)
 
 
 class ContinuousBatch:
