@@ -22,7 +22,7 @@ arm)
         micromamba create --quiet --yes --prefix "$work/python" --platform linux-aarch64 --channel conda-forge python=3.11
         "$root/.venv/bin/pip" install --quiet --upgrade --target "$work/python/lib/python3.11/site-packages" \
             --python-version 3.11 --platform=manylinux{_2_28,_2_27,2014}_aarch64 --only-binary :all: --constraint constraints.txt \
-            fsspec grpcio huggingface_hub hypothesis jax jaxtyping joblib protobuf psutil pytest pytest-timeout pytest-xdist setuptools tqdm
+            fsspec grpcio huggingface_hub hypothesis jax jaxtyping joblib protobuf psutil pytest pytest-timeout pytest-xdist setuptools tqdm xxhash
         touch "$work/.ready"
     fi
     python=(qemu-aarch64 -L /usr/aarch64-linux-gnu "$work/python/bin/python3.11")
