@@ -16,7 +16,8 @@ MESHES = "attn_dp=4", "data=2,attn_dp=2", "attn_dp=2,expert=2", "attn_dp=2,model
 
 def cases():
     for mesh in MESHES:
-        for name, path in (PATHS | PALLAS_PATHS).items():
+        # JAX 0.10's interpreter needs a thread more than its devices, and the tests have eight.
+        for name, path in (PATHS if mesh == MESHES[-1] else PATHS | PALLAS_PATHS).items():
             if not (name == "fused_ep" and "model" in mesh):
                 slow = [pytest.mark.slow] if (mesh, name) == ("attn_dp=4", "fused_ep") else EXHAUSTIVE
                 yield pytest.param(mesh, path, id=f"{mesh}-{name}", marks=[] if (mesh, name) in QUICK else slow)
