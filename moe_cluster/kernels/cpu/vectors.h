@@ -6,7 +6,7 @@
 #include <cstdint>
 #if defined(MOE_AVX2) || defined(MOE_AVX512)
 #include <immintrin.h>
-#elif defined(MOE_NEON)
+#elif defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 
@@ -132,7 +132,12 @@ MOE_INLINE Ints byte_on_top(Words words, int byte) {
 
 #else
 
+#if defined(__aarch64__) && MOE_LANES == 4
+// Left to itself, a compiler fuses the two in some tiles and not in others, and a row's bits would depend on its tile.
+MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+#else
 MOE_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+#endif
 MOE_INLINE Floats dot_pairs(Words a, Words b, Floats c) {  // as vdpbf16ps: the odd halves first
   return (Floats)(a << 16) * (Floats)(b << 16) + ((Floats)(a & 0xffff0000) * (Floats)(b & 0xffff0000) + c);
 }
