@@ -89,7 +89,7 @@ class Contest:
         rivals = {name: rival(layer) for name, layer in self._layers.items()}
         seconds = medians(rivals, 40, 9 if tokens < 128 else 5, each_round=lambda: limits.append(self._gauge.measure()))
         self.limits += limits
-        limit = Limit(*map(statistics.median, zip(*limits, strict=True)))
+        limit = Limit.median(limits)
         hopeless = max(_HOPELESS_SECONDS, _HOPELESS_RATIO * seconds["ours"])
         self._layers = {name: layer for name, layer in self._layers.items() if seconds[name] < hopeless}
         row = Row(self._shape, routing, tokens, seconds, limit, [self._work(*case) for case in cases])
@@ -154,7 +154,7 @@ def main() -> None:
         del contest
     for row in rows:
         row.set_limit(limits)
-    print(f"kernel {kernel}; {Limit(*map(statistics.median, zip(*limits, strict=True))).with_best_bandwidth(limits)}")
+    print(f"kernel {kernel}; {Limit.median(limits).with_best_bandwidth(limits)}")
     rows.sort(key=lambda row: (options.shapes.index(row.shape), options.routing.index(row.routing)))
     header = ["Layer", "Routing", "Tokens", "ms", "Of the limit", "Fastest peer", *PEERS]
     print_table(header, [row.cells() for row in rows])

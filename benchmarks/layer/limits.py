@@ -29,6 +29,10 @@ class Limit(NamedTuple):
     shorts: float
     bytes: float
 
+    @classmethod
+    def median(cls, limits: Iterable["Limit"]) -> "Limit":
+        return cls(*map(statistics.median, zip(*limits, strict=True)))
+
     def seconds(self, size: float, operations: float, arithmetic: Arithmetic = "floats") -> float:
         """Floats can always stand in for integers."""
         return max(size / self.bytes_per_second, operations / max(self.floats, getattr(self, arithmetic)))

@@ -117,7 +117,7 @@ def contest(shape: str, counts: list[int]) -> tuple[Results, list[Limit]]:
             sep="\n  ",
             file=sys.stderr,
         )
-        limit = Limit(*map(statistics.median, zip(*limits[first:], strict=True)))
+        limit = Limit.median(limits[first:])
         used = statistics.median(len(shapes.chosen(blocks[n], x, info.routing.top_k).unique()) for n, x in cases)
         operations = 2 * 3 * info.hidden * info.width * info.routing.top_k * tokens
         for way, experts in ours.items():
@@ -161,7 +161,7 @@ def main() -> None:
             found, measured = own.submit(contest, shape, options.tokens).result()
         results |= found
         limits += measured
-    print(Limit(*map(statistics.median, zip(*limits, strict=True))).with_best_bandwidth(limits))
+    print(Limit.median(limits).with_best_bandwidth(limits))
     counts = [f"{tokens:,}" for tokens in options.tokens]
     rows = [[shape, str(way), *(r.cell(limits) for r in row.values())] for (shape, way), row in results.items()]
     print_table(["Layer", "Ours", *counts], rows)
