@@ -1,7 +1,5 @@
 """The native step for one process's CPU devices, against the reference that XLA's program is held to."""
 
-import itertools
-
 import numpy as np
 import pytest
 
@@ -34,7 +32,7 @@ def prepared(spec):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize(("rule", "format"), list(zip(RULES, itertools.cycle(FORMATS))), ids=str)
+@pytest.mark.parametrize(("rule", "format"), list(zip(RULES, [*FORMATS, FORMATS[0]], strict=True)), ids=str)
 def test_every_rule_and_format_from_every_source(rule, format, dtype):
     odd = rule.top_k % 2 == 1
     experts = ExpertSpec(
